@@ -1,0 +1,50 @@
+"""Live views of what a model's embedding tables are doing.
+
+Start with `recviz.track(model)`, or `%load_ext recviz` and `%recviz model` in a notebook.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from recviz._errors import RecvizWarning
+    from recviz.capture._tracker import Tracker, track
+    from recviz.run._run import Run
+    from recviz.widgets._show import show
+
+__version__ = "0.1.0"
+__all__ = ["RecvizWarning", "Run", "Tracker", "show", "track"]
+
+# Loaded on first use, so that importing recviz costs nothing and needs no torch.
+_HOMES = {
+    "RecvizWarning": "recviz._errors",
+    "Run": "recviz.run._run",
+    "Tracker": "recviz.capture._tracker",
+    "show": "recviz.widgets._show",
+    "track": "recviz.capture._tracker",
+}
+_SUBPACKAGES = ("sparse",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"recviz.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'recviz' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Register `%recviz`; IPython calls this on `%load_ext recviz`."""
+    import_module("recviz._ext.magic").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """Detach what `%recviz` attached; IPython calls this on `%unload_ext` and `%reload_ext`."""
+    import_module("recviz._ext.magic").unload(shell)

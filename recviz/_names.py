@@ -1,0 +1,63 @@
+"""How the names that users type select tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+from recviz._errors import UnknownName
+
+_MOST_LISTED = 8
+
+
+def _suffixes(name: str) -> list[str]:
+    """`a.b` gives `b`, then `a.b`."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+
+def listing(names: Iterable[str]) -> str:
+    """The names, quoted, for an error message; a long list is cut."""
+    quoted = [repr(name) for name in names]
+    more = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def unknown_table(name: object, known: Iterable[str]) -> UnknownName:
+    """The error for a name that matches nothing, with the nearest one that would."""
+    known = list(known)
+    owners = {suffix: full for full in known for suffix in _suffixes(full)}
+    nearest = get_close_matches(str(name), owners, n=1, cutoff=0.5)
+    hint = f" Did you mean {owners[nearest[0]]!r}?" if nearest else ""
+    return UnknownName(f"No table is named {name!r}.{hint} The tables are {listing(known)}.")
+
+
+def resolve(name: str, tables: Mapping[str, Iterable[str]]) -> str:
+    """The full name of the one table that `name` is a dotted suffix of.
+
+    `tables` maps each full name to its other names, which tied weights have.
+    """
+    if name in tables:
+        return name
+    spellings = {full: [full, *aliases] for full, aliases in tables.items()}
+    matches = [full for full, names in spellings.items() if name in names] or [
+        full for full, names in spellings.items() if any(n.endswith(f".{name}") for n in names)
+    ]
+    if not matches:
+        raise unknown_table(name, tables)
+    if len(matches) > 1:
+        raise UnknownName(f"{name!r} could mean {listing(matches)}. Give more of the name.")
+    return matches[0]
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Each full name's shortest suffix that names it alone and is more than an index."""
+    names = list(names)
+    users: dict[str, int] = {}
+    for name in names:
+        for suffix in _suffixes(name):
+            users[suffix] = users.get(suffix, 0) + 1
+    return {
+        name: next((s for s in _suffixes(name) if users[s] == 1 and not s.isdigit()), name)
+        for name in names
+    }

@@ -1,0 +1,1 @@
+"""Recording: adapters, row state and the trackers. Imports torch and numpy only."""

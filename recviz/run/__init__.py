@@ -1,0 +1,1 @@
+"""What was recorded, and the queries on it. Never imports torch."""

@@ -1,0 +1,124 @@
+"""The Run: everything recorded up to one moment."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from recviz._names import resolve
+from recviz.run import _features, _views
+from recviz.run._record import RunRecord, TableRecord
+from recviz.run._text import summary
+
+if TYPE_CHECKING:
+    from recviz.plots._plots import Plots
+
+_TABLES = {
+    "table": pl.String,
+    **dict.fromkeys(("rows", "dim", "lookups", "touched", "out_of_range"), pl.Int64),
+    "exact": pl.Boolean,
+    **dict.fromkeys(("eval_lookups", "padding"), pl.Int64),
+    **dict.fromkeys(("skew", "row_sample"), pl.Float64),
+}
+_DRIFT = {
+    "table": pl.String,
+    "step": pl.Int64,
+    **dict.fromkeys(("p50", "p90", "p99", "max"), pl.Float64),
+    "exact": pl.Boolean,
+}
+
+
+class Run:
+    """What a tracker recorded, frozen: polars frames and plotly figures.
+
+    Get one from `Tracker.snapshot()`. It holds no tensor and no reference to the model.
+    """
+
+    __slots__ = ("_record",)
+
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+
+    @property
+    def steps(self) -> int:
+        """How many steps were recorded. They are numbered from 0."""
+        return self._record.steps
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was left out, sampled or lost to a fault. Empty when nothing was."""
+        return self._record.notes
+
+    @property
+    def plot(self) -> Plots:
+        """Plotly figures: `heatmap(table)`, `strides()` and `drift()`."""
+        from recviz.plots._plots import Plots
+
+        return Plots(self)
+
+    def tables(self) -> pl.DataFrame:
+        """A line per table.
+
+        `lookups` and `touched` cover training and evaluation, and leave out `padding` and
+        `out_of_range` ids. `skew` is the share of lookups that the hottest 1% of touched rows
+        take. `exact` is false if a fault lost lookups, or if counts are kept for only a share of
+        the rows (`row_sample`), which makes `touched` and `skew` estimates.
+        """
+        lines = [
+            (
+                *(t.name, t.rows, t.dim, t.lookups, _views.touched(t), t.out_of_range),
+                *(_views.is_exact(t), t.eval_lookups, t.padding, _views.skew(t), t.row_sample),
+            )
+            for t in self._record.tables
+        ]
+        return pl.DataFrame(lines, schema=_TABLES, orient="row")
+
+    def rows(self, table: str) -> pl.DataFrame:
+        """A line per row looked up, by row.
+
+        `count` is lookups in training mode and `eval_count` in eval mode. `drift` is the L2
+        distance from the row's value when tracking began, and null where it was not measured.
+        """
+        return _views.row_frame(self._table(table))
+
+    def features(self) -> pl.DataFrame:
+        """A line per feature and table that it feeds.
+
+        `duplication` is bags ÷ distinct bags within a batch, from a sample of the batches unless
+        `duplication_exact`. `mean_batch_size` exceeds `mean_stride` in variable batches.
+        """
+        return _features.feature_frame(self._record.features)
+
+    def strides(self, *, deduplicated: bool = False) -> pl.DataFrame:
+        """How many `batches` had each `stride`, per feature and rank.
+
+        With `deduplicated`, the strides that `recviz.sparse.dedup` would have given, over the
+        batches that `duplication` was measured on.
+        """
+        return _features.stride_frame(self._record.features, deduplicated)
+
+    def lengths(self) -> pl.DataFrame:
+        """How many `bags` held each number of ids, per feature."""
+        return _features.length_frame(self._record.features)
+
+    def drift(self) -> pl.DataFrame:
+        """Quantiles of drift after chosen steps, over the rows looked up by then.
+
+        A line comes from a uniform sample of those rows unless `exact`.
+        """
+        lines = [(t.name, *astuple(point)) for t in self._record.tables for point in t.drift]
+        return pl.DataFrame(lines, schema=_DRIFT, orient="row")
+
+    def _table(self, name: str) -> TableRecord:
+        tables = {t.name: t for t in self._record.tables}
+        return tables[resolve(name, {t.name: t.aliases for t in tables.values()})]
+
+    def __repr__(self) -> str:
+        return summary("Run", self._record)
+
+    def _ipython_display_(self) -> None:
+        from recviz.widgets._show import show
+
+        show(self)

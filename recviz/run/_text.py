@@ -1,0 +1,40 @@
+"""The summary that a Run or a Tracker prints as."""
+
+from __future__ import annotations
+
+from recviz._names import short_names
+from recviz.run import _views
+from recviz.run._record import RunRecord, TableRecord
+
+_HEADER = ("table", "rows", "touched", "lookups", "out of range", "skew", "median drift")
+
+
+def _cells(table: TableRecord, name: str) -> tuple[str, ...]:
+    about = "" if _views.is_exact(table) else "~"
+    skew = _views.skew(table)
+    last = table.drift[-1] if table.drift else None
+    return (
+        name,
+        f"{table.rows:,}",
+        f"{about}{_views.touched(table):,}",
+        f"{'' if table.whole else '~'}{table.lookups:,}",
+        f"{table.out_of_range:,}",
+        "-" if skew is None else f"{about}{skew:.0%}",
+        "-" if last is None else f"{'' if last.exact else '~'}{last.p50:.3g}",
+    )
+
+
+def _plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def summary(kind: str, record: RunRecord) -> str:
+    names = short_names(t.name for t in record.tables)
+    grid = [_HEADER, *(_cells(t, names[t.name]) for t in record.tables)]
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    lines = [f"recviz {kind}: {_plural(record.steps, 'step')}, {_plural(len(names), 'table')}"]
+    for name, *numbers in grid:
+        lines.append("  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]))
+    if any(cell.startswith("~") for line in grid for cell in line[1:]):
+        lines.append("~ marks an estimate.")
+    return "\n".join([*lines, *(f"Note: {note}" for note in record.notes)])
