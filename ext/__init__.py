@@ -1,0 +1,1 @@
+"""What plugs into Jupyter: the magic and the dashboard's assets. Installed as `recviz._ext`."""
