@@ -1,0 +1,79 @@
+# docs/install.md describes the targets and these settings.
+PYTHON ?= python3
+FBGEMM ?= auto
+TORCH_INDEX ?=
+LAB_ARGS ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+STAMP := .venv/.setup-$(FBGEMM)
+NOTEBOOKS := $(wildcard notebooks/*.ipynb)
+CELL_TIMEOUT := 300
+
+ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
+$(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
+endif
+
+.PHONY: setup lab test lint unit notebooks browser execute-notebooks pins
+
+setup: $(STAMP)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("recviz needs Python 3.10 or newer: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.platform == "linux" or sys.exit("FBGEMM has wheels for Linux only; see docs/install.md")'
+	$(PYTHON) -m venv .venv
+
+# torch goes in first because it is what knows whether a GPU is usable. The two FBGEMM builds own
+# the same files, so changing build removes both. torchrec goes in without its requirements,
+# which name the CUDA build.
+$(STAMP): constraints.txt pyproject.toml setup.py | $(BIN)/pip
+	@rm -f .venv/.setup-*
+	$(if $(TORCH_INDEX),$(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch)
+	$(INSTALL) torch numpy
+	@set -e; build=$(FBGEMM); \
+	if [ $$build = auto ]; then \
+	    build=$$($(BIN)/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")'); \
+	fi; \
+	if [ $$build = cpu ]; then other=fbgemm-gpu; else other=fbgemm-gpu-cpu; fi; \
+	if $(BIN)/python -m pip show --quiet $$other 2>/dev/null; then \
+	    $(BIN)/python -m pip uninstall --yes fbgemm-gpu fbgemm-gpu-cpu; \
+	fi; \
+	echo "Installing with the $$build build of FBGEMM"; \
+	$(INSTALL) --no-warn-conflicts --editable ".[$$build,demo,dev]"
+	$(INSTALL) --no-deps torchrec
+	$(BIN)/python -c 'from recviz._stack import require_torchrec; require_torchrec()'
+	@touch $@
+
+# default_url, unlike a file argument, also makes the printed link open the notebook.
+lab: setup
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
+	    --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_ARGS)
+
+test: lint unit notebooks browser
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+unit: setup
+	$(BIN)/pytest -m "not browser"
+
+notebooks: setup
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout=$(CELL_TIMEOUT) \
+	    --nbval-sanitize-with=tests/nbval.cfg notebooks
+
+browser: setup
+	$(BIN)/pytest -m browser
+
+# Widget state would add megabytes that GitHub cannot show; timings would change on every run.
+execute-notebooks: setup
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
+	    --ExecutePreprocessor.timeout=$(CELL_TIMEOUT) \
+	    --ExecutePreprocessor.store_widget_state=False \
+	    --ExecutePreprocessor.record_timing=False $(NOTEBOOKS)
+
+# Needs uv, because pip cannot resolve for several Pythons at once. Existing pins are kept.
+pins:
+	uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.10 \
+	    --no-annotate --custom-compile-command "make pins" --output-file constraints.txt
