@@ -10,7 +10,8 @@ _CUDA_BUILD = "fbgemm-gpu"
 # FBGEMM's libraries link against one minor release of torch: 1.0 against 2.5, 1.8 against 2.13.
 _FIRST_TORCH_MINOR = 5
 # What TorchRec requires besides the CUDA FBGEMM, which must stay out of a CPU environment.
-_TORCHREC_REQUIRES = "pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
+# iopath is optional from 1.8 on, but the advice also covers earlier releases.
+_TORCHREC_REQUIRES = "iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
 
 
 def require_torchrec() -> None:
