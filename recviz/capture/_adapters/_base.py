@@ -1,0 +1,177 @@
+"""What every adapter produces: tables that can be read, and sources of lookups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+ID_TYPES = (torch.int64, torch.int32)
+
+
+class Unsupported(Exception):
+    """An adapter knows this module holds tables, and cannot follow them. The text says why."""
+
+
+class Unreadable(Exception):
+    """A table's weights cannot be read safely. Its lookups can still be counted."""
+
+
+class Table:
+    """What this process holds of one table: `held` rows, from global row `first_row`.
+
+    Methods take local rows, counted from `first_row`.
+    """
+
+    def __init__(self, name: str, rows: int, dim: int) -> None:
+        self.name = name
+        self.aliases: list[str] = []
+        self.rows = rows
+        self.dim = dim
+        self.first_row = 0
+        self.held = rows
+
+    def parts(self) -> list[Tensor]:
+        """The live storage, one [held, columns] view per column shard. May raise Unreadable."""
+        raise NotImplementedError
+
+    def read(self, rows: Tensor) -> Tensor:
+        """A copy of those rows as they are stored."""
+        pieces = [part.index_select(0, rows.to(part.device)) for part in self.parts()]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The values of rows from `read`, in float32 or wider."""
+        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+
+
+class Call(NamedTuple):
+    """One call of a module. The tensors are the caller's own: copy what must last."""
+
+    # The keys that `ids` and `lengths` run through, in order.
+    keys: tuple[str, ...]
+    ids: Tensor
+    # Ids per bag. None when there is one key, whose bags are equally long.
+    lengths: Tensor | None
+    # Bags per key.
+    strides: Sequence[int]
+    training: bool
+    weights: Tensor | None = None
+    # The full size of a variable batch; 0 for an ordinary one.
+    examples: int = 0
+    # Ids per key, if the host already knows them.
+    sizes: Sequence[int] | None = None
+
+    def ids_by_key(self) -> Sequence[Tensor]:
+        """Views of `ids`. Waits for the device if there are several keys and no `sizes`."""
+        if len(self.keys) == 1:
+            return (self.ids,)
+        sizes = self.sizes
+        if sizes is None:
+            assert self.lengths is not None
+            sizes = torch.stack([part.sum() for part in self.lengths.split(self.strides)]).tolist()
+        return self.ids[: sum(sizes)].split(sizes)
+
+
+class Route(NamedTuple):
+    """Where the ids of the key at `position` go."""
+
+    position: int
+    feature: str
+    tables: tuple[Table, ...]
+
+
+class Source:
+    """One place where lookups can be seen: by default, the arguments of `module`."""
+
+    # A sharded collection has two kinds of source: its input, where bags are still whole,
+    # describes the features, and its kernels, where rows live, count them.
+    counts_rows = True
+    describes_features = True
+    # Whether `read` gets the module's output in place of its arguments.
+    reads_output = False
+    # A source that already reports this one's lookups whenever it is the caller.
+    covered_by: Source | None = None
+    padding: int | None = None
+
+    def __init__(self, module: nn.Module, feeds: Mapping[str, Sequence[Table]]) -> None:
+        self.module = module
+        self._feeds = feeds
+        self._routes: dict[tuple[str, ...], list[Route]] = {}
+        self.tables = list(dict.fromkeys(t for tables in feeds.values() for t in tables))
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """The call, or None if the module itself will reject it. Dynamo must be able to trace it."""
+        raise NotImplementedError
+
+    def routes(self, keys: tuple[str, ...]) -> list[Route]:
+        """The routes of the keys that feed a table in `tables`."""
+        routes = self._routes.get(keys)
+        if routes is None:
+            if len(self._routes) > 64:  # Keys that change with every batch must not pile up.
+                self._routes.clear()
+            found = (
+                route._replace(tables=tuple(t for t in route.tables if t in self.tables))
+                for route in self._route(keys)
+            )
+            routes = self._routes[keys] = [route for route in found if route.tables]
+        return routes
+
+    def _route(self, keys: tuple[str, ...]) -> list[Route]:
+        positions = {key: position for position, key in enumerate(keys)}
+        return [
+            Route(positions[key], key, tuple(tables))
+            for key, tables in self._feeds.items()
+            if key in positions
+        ]
+
+    def features(self) -> dict[str, tuple[Table, ...]]:
+        """Every feature that this source can see, with the tables that it feeds."""
+        return {route.feature: route.tables for route in self.routes(tuple(self._feeds))}
+
+
+@dataclass
+class Found:
+    """What the adapters found in a model."""
+
+    tables: list[Table] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    # Modules that an adapter took, by name; their children need no second look.
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    # Modules with tables that cannot be followed, by name, with the reason.
+    unsupported: dict[str, str] = field(default_factory=dict)
+
+
+class Place(NamedTuple):
+    """A module and where it sits. `path` is its prefix in the model's `state_dict`."""
+
+    module: nn.Module
+    path: str
+    parent: nn.Module | None
+
+    @property
+    def name(self) -> str:
+        return self.path or "embedding"
+
+    def below(self, *names: str) -> str:
+        return ".".join((self.path, *names) if self.path else names)
+
+
+# Adds what the module holds to Found and returns True, or returns False if it is not its kind.
+Adapter = Callable[[Place, Found], bool]
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in ID_TYPES
+
+
+def overrides_forward(module: nn.Module, *bases: type[nn.Module]) -> bool:
+    """Whether the module's class has a `forward` other than those of `bases`."""
+    return all(type(module).forward is not base.forward for base in bases)

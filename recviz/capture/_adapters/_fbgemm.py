@@ -1,0 +1,180 @@
+"""FBGEMM's table-batched modules, used directly or inside TorchRec."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen as InferenceKernel,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen as DenseKernel,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen as FusedKernel,
+)
+from torch import Tensor
+
+from recviz.capture._adapters._base import (
+    Call,
+    Found,
+    Place,
+    Source,
+    Table,
+    Unreadable,
+    Unsupported,
+    argument,
+    is_ids,
+    overrides_forward,
+)
+
+_KERNELS = (FusedKernel, DenseKernel, InferenceKernel)
+_STORES = ("weights", "weights_dev", "weights_host", "weights_uvm")
+_FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_BITS = {"int8": 8, "int4": 4, "int2": 2}
+
+
+class Kernel:
+    """One table-batched module, whose tables' views are kept: splitting costs O(tables)."""
+
+    def __init__(self, module: Any) -> None:
+        if overrides_forward(module, *_KERNELS):
+            raise Unsupported(f"its tables are in a {type(module).__name__}, which cannot be read")
+        self.module = module
+        self._stores = [name for name in _STORES if hasattr(module, name)]
+        self._addresses: list[int] = []
+        self._views: list[Tensor] = []
+
+    def view(self, index: int) -> Tensor:
+        module = self.module
+        addresses = [getattr(module, name).data_ptr() for name in self._stores]
+        if addresses != self._addresses:
+            self._views = self._split()
+            self._addresses = addresses
+        return self._views[index]
+
+    def _split(self) -> list[Tensor]:
+        module = self.module
+        if isinstance(module, InferenceKernel):
+            if not module.weight_initialized:
+                raise Unreadable("its weights are not initialised")
+            return [rows for rows, _ in module.split_embedding_weights(split_scale_shifts=False)]
+        if isinstance(module, FusedKernel) and module.lxu_cache_weights.numel():
+            # Flushing the cache would round stochastically, and so draw random numbers.
+            raise Unreadable("its newest rows are in FBGEMM's GPU cache")
+        views: list[Tensor] = module.split_embedding_weights()
+        if not views[0].is_floating_point():
+            raise Unreadable("it trains in 8 bits")
+        return views
+
+
+class KernelTable(Table):
+    """A float table in training kernels: `shards` lists (kernel, index) in column order."""
+
+    def __init__(self, name: str, rows: int, dim: int, shards: list[tuple[Kernel, int]]) -> None:
+        super().__init__(name, rows, dim)
+        self.shards = shards
+
+    def parts(self) -> list[Tensor]:
+        if not self.shards:
+            raise Unreadable("this process holds none of its weights")
+        return [kernel.view(index) for kernel, index in self.shards]
+
+
+class PackedTable(KernelTable):
+    """A table of the inference kernel, stored as bytes. If pruned, it keeps its original rows."""
+
+    def __init__(self, name: str, kernel: Kernel, index: int, rows: int = 0) -> None:
+        module = kernel.module
+        _, stored_rows, dim, kind, _ = module.embedding_specs[index]
+        if module.index_remapping_hash_table_cpu is not None or (
+            module.index_remapping_hash_table.numel()
+        ):
+            raise Unsupported("it remaps ids through a hash table. Use an array remapping")
+        super().__init__(name, rows or stored_rows, dim, [(kernel, index)])
+        self._kind = kind.value
+        self.rows = self.held = len(self._remapping()) or self.rows
+
+    def _remapping(self) -> Tensor:
+        kernel, index = self.shards[0]
+        start, end = kernel.module.index_remappings_array_offsets[index : index + 2].tolist()
+        remapping: Tensor = kernel.module.index_remappings_array[start:end]
+        return remapping
+
+    def parts(self) -> list[Tensor]:
+        if self._kind not in _FLOATS and self._kind not in _BITS:
+            raise Unreadable(f"{self._kind} rows cannot be decoded")
+        parts = super().parts()
+        if (len(self._remapping()) or len(parts[0])) != self.rows:
+            raise Unreadable("it is pruned, and its remapping was not set before attaching")
+        return parts
+
+    def read(self, rows: Tensor) -> Tensor:
+        remapping = self._remapping()
+        if not len(remapping):
+            return super().read(rows)
+        moved = remapping[rows.to(remapping.device)]
+        return super().read(moved.clamp(min=0)) * (moved >= 0)[:, None]
+
+    def decode(self, stored: Tensor) -> Tensor:
+        if self._kind in _FLOATS:
+            dtype = _FLOATS[self._kind]
+            return stored[:, : self.dim * dtype.itemsize].contiguous().view(dtype).float()
+        module = self.shards[0][0].module
+        bits, extra = _BITS[self._kind], module.scale_bias_size_in_bytes
+        width = self.dim * bits // 8
+        codes_at, scale_at = (0, width) if module.reverse_qparam else (extra, 0)
+        scale_bias = stored[:, scale_at : scale_at + extra].contiguous()
+        scale, bias = scale_bias.view(torch.float16 if extra == 4 else torch.float32).float().T
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=stored.device)
+        codes = (stored[:, codes_at : codes_at + width, None] >> shifts) & (2**bits - 1)
+        return codes.flatten(1) * scale[:, None] + bias[:, None]
+
+
+class KernelSource(Source):
+    """A kernel called with flat `indices` and `offsets`, one feature after another."""
+
+    def __init__(self, module: Any, tables: list[Table]) -> None:
+        owners = list(module.feature_table_map)
+        feeds = {}
+        for position, index in enumerate(owners):
+            which = f"[{owners[:position].count(index)}]" if owners.count(index) > 1 else ""
+            feeds[tables[index].name + which] = (tables[index],)
+        super().__init__(module, feeds)
+        self._keys = tuple(feeds)
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        ids, offsets = argument(args, kwargs, 0, "indices"), argument(args, kwargs, 1, "offsets")
+        if not is_ids(ids) or not is_ids(offsets):
+            return None
+        lengths = offsets[1:] - offsets[:-1]
+        variable = argument(args, kwargs, 4, "batch_size_per_feature_per_rank")
+        if variable is None:
+            strides = [lengths.shape[0] // len(self._keys)] * len(self._keys)
+        else:
+            strides = [sum(per_rank) for per_rank in variable]
+        weights = argument(args, kwargs, 2, "per_sample_weights")
+        return Call(self._keys, ids, lengths, strides, self.module.training, weights)
+
+
+def adapt(place: Place, found: Found) -> bool:
+    module: Any = place.module
+    if not isinstance(module, _KERNELS):
+        if type(module).__module__.startswith("fbgemm_gpu") and hasattr(module, "embedding_specs"):
+            raise Unsupported("recviz has no adapter for this kind of FBGEMM table")
+        return False
+    kernel, specs = Kernel(module), module.embedding_specs
+    packed = isinstance(module, InferenceKernel)
+    names = [spec[0] for spec in specs] if packed else getattr(module, "table_names", None)
+    if not names or not all(names) or len(set(names)) < len(specs):
+        names = [str(index) for index in range(len(specs))]
+    tables: list[Table] = [
+        PackedTable(f"{place.name}.{name}", kernel, index)
+        if packed
+        else KernelTable(f"{place.name}.{name}", spec[0], spec[1], [(kernel, index)])
+        for index, (name, spec) in enumerate(zip(names, specs, strict=True))
+    ]
+    found.tables += tables
+    found.sources.append(KernelSource(module, tables))
+    return True

@@ -1,0 +1,149 @@
+"""`nn.Embedding`, `nn.EmbeddingBag` and their subclasses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recviz.capture._adapters._base import (
+    Call,
+    Found,
+    Place,
+    Source,
+    Table,
+    Unreadable,
+    Unsupported,
+    argument,
+    is_ids,
+    overrides_forward,
+)
+
+_PLAIN = (nn.Embedding, nn.EmbeddingBag)
+_PLAIN_NAMES = ("Embedding", "EmbeddingBag")
+
+
+def _weight(module: nn.Module) -> Tensor | None:
+    # Not `module.weight`: a parametrization runs code there, and may update its own state.
+    weight = module._parameters.get("weight")
+    return module._buffers.get("weight") if weight is None else weight
+
+
+class ModuleTable(Table):
+    """A table that is one module's `weight`."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        weight = _weight(module)
+        stated = (module.num_embeddings, module.embedding_dim)
+        whole = weight is not None and weight.dim() == 2 and weight.numel() > 0
+        super().__init__(name, *(weight.shape if weight is not None and whole else stated))
+        self.module = module
+
+    def parts(self) -> list[Tensor]:
+        weight = _weight(self.module)
+        if weight is None or type(weight.detach()) is not Tensor:
+            raise Unreadable("its weight is computed or distributed, not a plain tensor")
+        if weight.shape != (self.rows, self.dim):
+            raise Unreadable(
+                f"its weight has shape {tuple(weight.shape)}, not {(self.rows, self.dim)}; "
+                "if the table was resized, attach again"
+            )
+        return [weight.detach()]
+
+
+class PlainSource(Source):
+    """A module whose arguments are its ids."""
+
+    def __init__(self, module: Any, table: Table, feature: str) -> None:
+        super().__init__(module, {feature: (table,)})
+        self.padding = module.padding_idx
+        self._keys = (feature,)
+        self._pooled = isinstance(module, nn.EmbeddingBag)
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        ids = args[0] if args else kwargs.get("input")
+        if not self._pooled:
+            return self._call(ids)
+        offsets = argument(args, kwargs, 1, "offsets")
+        weights = argument(args, kwargs, 2, "per_sample_weights")
+        return self._call(ids, offsets, weights, bool(self.module.include_last_offset))
+
+    def _call(
+        self, ids: Any, offsets: Any = None, weights: Any = None, has_last: bool = False
+    ) -> Call | None:
+        """Without offsets, each entry along the first axis is one bag."""
+        if not is_ids(ids):
+            return None
+        training = self.module.training
+        if ids.is_nested:
+            ids, offsets, has_last = ids.values(), ids.offsets(), True
+            weights = None if weights is None else weights.values()
+        if offsets is None:
+            stride = ids.shape[0] if ids.dim() else 1
+            return Call(self._keys, ids.flatten(), None, (stride,), training, weights)
+        if not is_ids(offsets) or offsets.dim() != 1 or ids.dim() != 1:
+            return None
+        if not has_last:
+            offsets = functional.pad(offsets, (0, 1), value=ids.shape[0])
+        lengths = offsets[1:] - offsets[:-1]
+        return Call(self._keys, ids, lengths, (lengths.shape[0],), training, weights)
+
+
+class SubclassSource(PlainSource):
+    """A subclass with its own `forward`, which may hash or shift ids before it looks them up.
+
+    Its arguments prove nothing, so it is read from the torch functions that `forward` calls.
+    """
+
+    def read_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        if function is functional.embedding or function is functional.embedding_bag:
+            if not self._is_table(argument(args, kwargs, 1, "weight")):
+                return None
+            ids = argument(args, kwargs, 0, "input")
+            if function is functional.embedding:
+                return self._call(ids)
+            offsets, weights = kwargs.get("offsets"), kwargs.get("per_sample_weights")
+            return self._call(ids, offsets, weights, kwargs.get("include_last_offset", False))
+        if len(args) < 2 or args[0] is not _weight(self.module):
+            return None
+        if function is Tensor.__getitem__ and is_ids(args[1]):
+            return self._call(torch.where(args[1] < 0, args[1] + args[0].shape[0], args[1]))
+        if function in (torch.index_select, Tensor.index_select) and args[1] == 0:
+            return self._call(argument(args, kwargs, 2, "index"))
+        return None
+
+    def _is_table(self, weight: Tensor) -> bool:
+        """The module's weight, or something computed from it: scaled, masked or cast."""
+        if isinstance(weight, nn.Parameter):
+            return weight is _weight(self.module)
+        return weight.shape == (self.tables[0].rows, self.tables[0].dim)
+
+
+def add_table(name: str, module: nn.Module, found: Found) -> Table:
+    """The table of `module`'s weight: a new one, unless that weight is tied to an earlier one."""
+    weight = _weight(module)
+    for table in found.tables:
+        if isinstance(table, ModuleTable) and (
+            table.module is module or (weight is not None and _weight(table.module) is weight)
+        ):
+            table.aliases.append(name)
+            return table
+    found.tables.append(ModuleTable(name, module))
+    return found.tables[-1]
+
+
+def adapt(place: Place, found: Found) -> bool:
+    module = place.module
+    if isinstance(module, torch.jit.ScriptModule) and module.original_name in _PLAIN_NAMES:
+        raise Unsupported("TorchScript runs no Python hooks. Track the model before it is scripted")
+    if isinstance(module, torch.ao.nn.quantized.Embedding):
+        raise Unsupported("torch.ao's packed tables cannot be read. Track the float model")
+    if not isinstance(module, _PLAIN):
+        return False
+    table = add_table(place.name, module, found)
+    if all(source.module is not module for source in found.sources):
+        kind = SubclassSource if overrides_forward(module, *_PLAIN) else PlainSource
+        found.sources.append(kind(module, table, table.name))
+    return True

@@ -1,0 +1,118 @@
+"""The values that rows started from, and their distance from them now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from recviz.capture._adapters._base import Table
+from recviz.capture._rows import RowStore, where
+
+# Rows are compared in blocks of this many values, which bounds the temporary memory.
+_BLOCK = 1 << 20
+
+
+def in_range(ids: Tensor, rows: int) -> Tensor:
+    """The ids within [0, rows), as int64."""
+    if len(ids):
+        low, high = ids.aminmax()
+        if int(low) < 0 or int(high) >= rows:
+            ids = ids[(ids >= 0) & (ids < rows)]
+    return ids.long()
+
+
+class FirstValues:
+    """What `read(rows)` gave for each row just before its first lookup."""
+
+    def __init__(
+        self, rows: int, read: Callable[[Tensor], Tensor], new_store: Callable[[Tensor], RowStore]
+    ) -> None:
+        """`new_store(empty)` makes a store whose column `value` is like the tensor `empty`."""
+        self._rows = rows
+        self._read = read
+        self._new_store = new_store
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self.store: RowStore | None = None
+
+    def before_lookup(self, ids: Tensor) -> int:
+        """Keep the values of new rows. Returns the bytes that now wait for `settle`."""
+        if ids.device.type == "cpu":
+            self.settle()
+            self._keep(in_range(ids, self._rows), None)
+            return 0
+        # Asking which rows are new would stall an accelerator, so all are read and sorted later.
+        ids = ids.to(torch.int64, copy=True)
+        values = self._read(ids.clamp(0, self._rows - 1))
+        self._waiting.append((ids, values))
+        return ids.nbytes + values.nbytes
+
+    def settle(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for ids, values in waiting:
+            if not ids.is_meta:
+                valid = where((ids >= 0) & (ids < self._rows))
+                self._keep(ids[valid], values[valid.to(values.device)])
+
+    def _keep(self, rows: Tensor, values: Tensor | None) -> None:
+        if self.store is None:
+            self.store = self._new_store(self._read(rows[:0]))
+        store = self.store
+        slots, arrivals, added = store.admit(rows.to(store.device))
+        if not len(arrivals):
+            return
+        if values is None:
+            values, into = self._read(store["row"][added]), added
+        else:
+            values, into = values[arrivals.to(values.device)], slots[arrivals]  # type: ignore[assignment]
+        store.widen("value", values.dtype)
+        column = store["value"]
+        column[into] = values.to(column)
+        store.move(values.device)
+
+    def get(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions in `rows` that have a first value, and those values."""
+        if self.store is None:
+            return rows[:0], self._read(rows[:0])
+        slots = self.store.find(rows.to(self.store.device))
+        held = where(slots >= 0)
+        return held.to(rows.device), self.store["value"].index_select(0, slots[held])
+
+
+class WholeCopy:
+    """Every row's value when tracking began, or at the first lookup for a meta-device table."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self.values: Tensor | None = None
+        self.take()
+
+    def take(self) -> None:
+        device = self._table.parts()[0].device
+        if device.type != "meta":
+            self.values = self._table.read(torch.arange(self._table.held, device=device))
+
+    def get(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        if self.values is None:
+            return rows[:0], self._table.read(rows[:0])
+        self.values = self.values.to(self._table.parts()[0].device)
+        every = torch.arange(len(rows), device=rows.device)
+        return every, self.values.index_select(0, rows.to(self.values.device))
+
+
+def distances(table: Table, origin: FirstValues | WholeCopy, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each local row's L2 distance from `origin`, and whether it could be measured."""
+    distance = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
+    measured = torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+    block = max(1, _BLOCK // max(1, table.dim))
+    for start in range(0, len(rows), block):
+        some = rows[start : start + block]
+        held, before = origin.get(some)
+        if not len(held):
+            continue
+        now = table.decode(table.read(some[held]))
+        moved = torch.linalg.vector_norm(now - table.decode(before).to(now.device), dim=1)
+        distance[start + held] = moved.to(distance)
+        measured[start + held] = True
+    return distance, measured

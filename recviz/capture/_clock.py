@@ -1,0 +1,67 @@
+"""Decides what a step is, and after which steps drift is marked."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from time import monotonic
+
+# Marking drift waits for an accelerator, so there it happens no more often than this (seconds).
+_ACCELERATOR_PAUSE = 2.0
+# Marking also counts the buffer, which pays off over about one step per this many ids a step.
+_IDS_PER_STEP_OF_PAUSE = 16_384
+
+
+class Clock:
+    """A step is one call of the model, until the user's own `step()` takes over.
+
+    Outside a call of the model, a step ends when a module that has run in it runs again.
+    """
+
+    def __init__(self) -> None:
+        self.manual = False
+        self._callers: set[int] = set()
+        self.restart()
+
+    def restart(self) -> None:
+        self.step = 0
+        self._begun = False
+        self._ran: set[object] = set()
+        self._marked = (0, 0, monotonic())
+
+    @property
+    def steps(self) -> int:
+        return self.step + self._begun
+
+    def repeats(self, module: object | None) -> bool:
+        """Whether calling `module`, or the whole model if None, starts this step's work again."""
+        return self._begun if module is None else not self._callers and module in self._ran
+
+    def advance(self) -> None:
+        self.step += 1
+        self._begun = False
+        self._ran.clear()
+
+    def ran(self, module: object) -> None:
+        self._begun = True
+        self._ran.add(module)
+
+    def enter(self) -> None:
+        self._begun = True
+        self._callers.add(get_ident())
+
+    def leave(self) -> None:
+        self._callers.discard(get_ident())
+
+    def take_mark(self, ids_seen: int, on_cpu: bool) -> bool:
+        """Whether to mark drift now that a step has ended: eight times per doubling of the run."""
+        done = self.step
+        if done > 2 and done % max(4, 1 << max(0, done.bit_length() - 4)):
+            return False
+        steps, ids, when = self._marked
+        doubled = done & (done - 1) == 0
+        if not doubled and ids_seen - ids > _IDS_PER_STEP_OF_PAUSE * (done - steps) ** 2:
+            return False
+        if not on_cpu and monotonic() - when < _ACCELERATOR_PAUSE:
+            return False
+        self._marked = (done, ids_seen, monotonic())
+        return True

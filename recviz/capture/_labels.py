@@ -1,0 +1,79 @@
+"""Reads the row names that users give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recviz._names import resolve
+from recviz.capture._adapters._base import Table
+from recviz.run._record import Labels
+
+_FORMS = "a sequence of names, a dict of row to name, or a frame with columns `row` and `label`"
+
+
+def _listed(values: Any) -> list[Any]:
+    for method in ("to_list", "tolist"):
+        if hasattr(values, method):
+            return list(getattr(values, method)())
+    return list(values)
+
+
+def _is_missing(label: Any) -> bool:
+    return (
+        label is None
+        or type(label).__name__ == "NAType"
+        or (isinstance(label, float) and label != label)
+    )
+
+
+def _pairs(given: Any, what: str) -> tuple[list[Any], list[Any]]:
+    if hasattr(given, "columns"):
+        if not {"row", "label"} <= set(given.columns):
+            raise ValueError(
+                f"{what} have columns {list(given.columns)}. Name two `row` and `label`."
+            )
+        return _listed(given["row"]), _listed(given["label"])
+    if isinstance(given, Mapping) or hasattr(given, "items"):  # A pandas Series has its own index.
+        pairs = list(given.items())
+        return [row for row, _ in pairs], [label for _, label in pairs]
+    if isinstance(given, (str, bytes, set, frozenset)) or not hasattr(given, "__iter__"):
+        raise TypeError(f"{what} are a {type(given).__name__}. Give {_FORMS}.")
+    names = _listed(given)
+    return list(range(len(names))), names
+
+
+def _read(given: Any, table: Table) -> Labels:
+    what = f"The labels for {table.name!r}"
+    listed, names = _pairs(given, what)
+    rows = np.array(listed, dtype=None if listed else np.int64)
+    if rows.dtype.kind not in "iu":
+        raise TypeError(f"{what} are keyed by {rows.dtype} values. Key them by integer row.")
+    outside = rows[(rows < 0) | (rows >= table.rows)]
+    if len(outside):
+        raise ValueError(
+            f"{what} name row {outside[0]:,}, but the table's rows are 0 to {table.rows - 1:,}. "
+            "Key them by the ids that the model is given."
+        )
+    order = np.argsort(rows, kind="stable")
+    repeated = rows[order][1:][np.diff(rows[order]) == 0]
+    if len(repeated):
+        raise ValueError(f"{what} name row {repeated[0]:,} twice. Give each row one label.")
+    text = np.array([None if _is_missing(name) else str(name) for name in names], dtype=object)
+    return Labels(rows[order].astype(np.int64), text[order])
+
+
+def read_labels(given: Mapping[str, Any] | None, tables: Sequence[Table]) -> dict[str, Labels]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"`labels` is a {type(given).__name__}. Give a dict from a table's name to {_FORMS}, "
+            f"such as labels={{{tables[0].name!r}: names}}."
+        )
+    by_name = {table.name: table for table in tables}
+    spellings = {table.name: table.aliases for table in tables}
+    named = ((resolve(name, spellings), labels) for name, labels in given.items())
+    return {name: _read(labels, by_name[name]) for name, labels in named}

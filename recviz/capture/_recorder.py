@@ -1,0 +1,134 @@
+"""Receives a model's calls and keeps a tracker's state, from attaching to detaching."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from recviz.capture._adapters import discover, replaced, unwrap
+from recviz.capture._adapters._base import Call, Source
+from recviz.capture._adapters._torch import PlainSource
+from recviz.capture._clock import Clock
+from recviz.capture._guard import Notes, bookkeeping
+from recviz.capture._hooks import Wiring
+from recviz.capture._labels import read_labels
+from recviz.capture._state import State
+from recviz.capture._summary import summarise
+from recviz.run._record import RunRecord
+
+
+class Recorder:
+    def __init__(
+        self,
+        model: nn.Module,
+        labels: Mapping[str, Any] | None,
+        skip: Iterable[str],
+        memory: int,
+        tick: Callable[[], None],
+    ) -> None:
+        """`tick` is called between steps, with no lock held."""
+        self.version = 0
+        self._found = found = discover(model, skip)
+        self._labels = read_labels(labels, found.tables)
+        self._memory = memory
+        self._tick = tick
+        self._lock = threading.RLock()
+        self._clock = Clock()
+        self._state = State(found, memory)
+        # What resetting does not mend.
+        self._notes = Notes()
+        for name, reason in found.unsupported.items():
+            self._notes.add(
+                f"{name!r} is not tracked. It is a {reason}. List it in `skip` to silence this."
+            )
+        self._rank = self._note_rank()
+        root = unwrap(model)
+        self._root = weakref.ref(root)
+        self._wiring = Wiring(found.sources, self)
+        # A bare table needs no hooks to tell its steps apart, and its calls are the cheapest.
+        if [(type(s), s.module) for s in found.sources] != [(PlainSource, root)]:
+            self._wiring.bracket(root, self._enter, self._clock.leave)
+
+    def _note_rank(self) -> int:
+        distributed = torch.distributed
+        if not distributed.is_available() or not distributed.is_initialized():
+            return 0
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        if ranks > 1:
+            self._notes.add(
+                f"This is rank {rank} of {ranks} alone: its own batches, and the lookups and "
+                "columns of the shards that it holds.",
+                quiet=True,
+            )
+        return rank
+
+    def _enter(self) -> None:
+        self._tick()
+        with self._lock:
+            if self._clock.repeats(None) and not self._clock.manual:
+                self._advance()
+            self._clock.enter()
+            self.version += 1
+
+    def lookup(self, source: Source, call: Call) -> None:
+        clock = self._clock
+        if clock.repeats(source):
+            self._tick()
+        with self._lock:
+            if clock.repeats(source) and not clock.manual:
+                self._advance()
+            clock.ran(source)
+            self._state.record(source, call, clock.step)
+            self.version += 1
+
+    def lost(self, source: Source | None, error: Exception) -> None:
+        with self._lock:
+            self._state.lose(source.tables if source else (), error)
+            self.version += 1
+
+    def step(self) -> None:
+        with self._lock:
+            self._clock.manual = True
+            self._advance()
+            self.version += 1
+        self._tick()
+
+    def _advance(self) -> None:
+        clock, state = self._clock, self._state
+        clock.advance()
+        if clock.take_mark(state.log.ids_seen, state.on_cpu):
+            try:
+                self._check_model()
+                state.mark(clock.step - 1)
+            except Exception as error:
+                state.lose((), error)
+
+    def _check_model(self) -> None:
+        root = self._root()
+        for name in replaced(root, self._found) if root is not None else ():
+            self._notes.add(
+                f"{name!r} was replaced after recviz attached, so it is no longer tracked. "
+                "Attach after sharding or quantizing the model."
+            )
+
+    def reset(self) -> None:
+        with self._lock:
+            self._state = State(self._found, self._memory)
+            self._clock.restart()
+            self.version += 1
+
+    def record(self, live: bool) -> RunRecord:
+        with self._lock, bookkeeping():
+            self._check_model()
+            self._state.fold()
+            return summarise(
+                self._state, self._clock.steps, self._labels, self._notes, self._rank, live
+            )
+
+    def unhook(self) -> None:
+        self._wiring.remove()
