@@ -113,7 +113,12 @@ def test_an_install_runs_the_magic_without_the_checkout_or_torchrec(site):
         from importlib import resources
         from pathlib import Path
 
-        sys.modules["fbgemm_gpu"] = sys.modules["torchrec"] = None
+        class WithoutTorchRec:
+            def find_spec(self, name, path, target=None):
+                if name in ("fbgemm_gpu", "torchrec"):
+                    raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+        sys.meta_path.insert(0, WithoutTorchRec())
 
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
