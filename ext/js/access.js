@@ -1,0 +1,59 @@
+// The panel of accessed rows: the heatmap, and the hottest rows beside it.
+
+import { absence, coarseness, createChart } from "./chart.js";
+import { box, chooser, section } from "./dom.js";
+import { records } from "./frame.js";
+import { createRowList } from "./rowlist.js";
+
+function heatTrace({ lookups, rowEdges, stepEdges: x, exact }, order) {
+  const y = order === "popularity" ? rowEdges.map((edge) => edge + 1) : rowEdges;
+  const columns = x.slice(1);
+  const customdata = y.slice(1).map((end, i) =>
+    columns.map((stop, j) => [lookups[i * columns.length + j], y[i], end - 1, x[j], stop - 1]),
+  );
+  let [low, high] = [Infinity, -Infinity];
+  const z = customdata.map((band) =>
+    band.map(([count, firstRow, lastRow, firstStep, lastStep]) => {
+      if (!count) return null;
+      const area = Math.max(1, lastRow - firstRow + 1) * (lastStep - firstStep + 1);
+      const rate = Math.log10(count / area);
+      [low, high] = [Math.min(low, rate), Math.max(high, rate)];
+      return rate;
+    }),
+  );
+  // Ends on the colour bar's ticks keep the colours steady from frame to frame.
+  const zmin = Math.floor(low * 2) / 2;
+  const zmax = Math.max(Math.ceil(high * 2) / 2, zmin + 0.5);
+  return { x, y, z, zmin, zmax, customdata, meta: [exact ? "" : "≈"] };
+}
+
+export function createAccessPanel(change) {
+  const orders = { row: "By row id", popularity: "By popularity" };
+  const toggle = chooser("rv-toggle", orders, (order) => change({ order }));
+  const chart = createChart("rv-heatmap");
+  const list = createRowList("rv-hottest");
+  const heat = section("Lookups over time", chart.node, toggle.node);
+  const hot = section("Hottest rows", list.node);
+
+  async function draw({ Plotly, frame, table, order = "row" }) {
+    const grid = table.detail?.[order];
+    const reason = absence(frame, table);
+    toggle.press(order);
+    list.show(records(table.detail?.hottest));
+    hot.remark(table.exact ? "" : "Among the rows whose counts were kept.");
+    heat.remark(
+      reason ? "" : "Blank cells had no lookups.",
+      grid?.exact === false && table.whole && "≈ Estimated from a sample of the lookups.",
+      !table.whole && "≈ A fault lost some lookups.",
+      !reason && coarseness(table),
+    );
+    if (reason) return chart.say(reason);
+    const trace = heatTrace(grid, order);
+    // Steps, rows and ranks are whole numbers, which short axes would tick in fractions.
+    const xaxis = frame.steps < 8 ? { dtick: 1 } : {};
+    const yaxis = order === "row" && table.rows < 8 ? { dtick: 1 } : {};
+    await chart.draw(Plotly, order, table.index, [trace], { xaxis, yaxis });
+  }
+
+  return { node: box("rv-panel rv-beside", heat.node, hot.node), charts: [chart], draw };
+}

@@ -1,0 +1,74 @@
+// The overview: a line per table, which also chooses the table that the panels show.
+
+import { box, element } from "./dom.js";
+import { about, measure, percent, whole } from "./format.js";
+import { createList } from "./list.js";
+
+// Fewer tables than this are all in sight, and need no filter.
+const FILTER_FROM = 8;
+
+const touchedShare = (table) => table.touched / (table.rows || 1);
+
+const driftColumn = (title, key, help) => ({
+  title,
+  help,
+  value: (table) => table[key],
+  text: (table) => about(table.driftExact, measure(table[key])),
+  alarm: (table) => typeof table[key] === "string",
+});
+
+const TABLE_COLUMNS = [
+  { title: "Table", words: true, text: (table) => table.name, tip: (table) => table.fullName },
+  { title: "Rows", value: (table) => table.rows, text: (table) => whole(table.rows) },
+  { title: "Dim", value: (table) => table.dim, text: (table) => whole(table.dim) },
+  {
+    title: "Touched",
+    help: "The share of rows looked up at least once",
+    value: touchedShare,
+    bar: touchedShare,
+    text: (table) => about(table.exact, percent(touchedShare(table))),
+    tip: (table) => about(table.exact, `${whole(table.touched)} rows`),
+  },
+  {
+    title: "Lookups",
+    help: "In training and evaluation, without padding",
+    value: (table) => table.lookups,
+    text: (table) => about(table.whole, whole(table.lookups)),
+  },
+  {
+    title: "Out of range",
+    help: "Ids that name no row of the table",
+    when: (table) => table.outOfRange,
+    alarm: (table) => table.outOfRange,
+    value: (table) => table.outOfRange,
+    text: (table) => whole(table.outOfRange),
+  },
+  {
+    title: "Skew (top 1%)",
+    help: "The share of lookups that the hottest 1% of touched rows take",
+    value: (table) => table.skew,
+    bar: (table) => table.skew,
+    text: (table) => about(table.exact, percent(table.skew)),
+  },
+  driftColumn("Median drift", "drift", "L2 distance from the start, over the touched rows"),
+  driftColumn("Max drift", "driftMax", "The largest L2 distance of a row from its start"),
+];
+
+export function createOverview(change) {
+  const list = createList("rv-overview", TABLE_COLUMNS, ({ index }) => change({ table: index }));
+  const filter = element("input", { type: "search", placeholder: "Filter tables", hidden: true });
+  filter.setAttribute("aria-label", "Filter tables");
+  filter.oninput = () => change({});
+  let revealed = null;
+
+  function draw({ frame, table }) {
+    const wanted = filter.value.trim().toLowerCase();
+    const tables = frame.tables.filter(({ fullName }) => fullName.toLowerCase().includes(wanted));
+    filter.hidden = frame.tables.length < FILTER_FROM;
+    list.show(tables, ({ index }) => index === table.index);
+    if (revealed !== table.index) list.reveal();
+    revealed = table.index;
+  }
+
+  return { node: box("", list.node), filter, draw };
+}

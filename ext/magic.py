@@ -1,0 +1,178 @@
+"""The `%recviz` and `%%recviz` magics."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from textwrap import dedent
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+    output_can_be_silenced,
+)
+from recviz._ext import _arguments
+
+import recviz
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recviz.capture._tracker import Tracker
+
+_CELL_FORM = re.compile(r"%%recviz(?:\s+(.*?))?\s*")
+
+
+def _inline_cell_form(lines: list[str]) -> list[str]:
+    """Turn `%%recviz` into a line magic that lasts until the cell ends.
+
+    IPython then runs the rest as the ordinary cell that it is, on the same line numbers, so
+    tracebacks, `await` and the last expression need no imitation.
+    """
+    match = _CELL_FORM.fullmatch(lines[0]) if lines else None
+    body = dedent("".join(lines[1:]))
+    if not match or not body.strip() or body.lstrip().startswith("%%"):
+        return lines
+    return [f"%recviz --this-cell {match[1] or ''}\n", *body.splitlines(keepends=True)]
+
+
+@dataclass
+class _Watch:
+    expression: str
+    modules: WeakSet[nn.Module]
+    tracker: Tracker
+
+
+@magics_class
+class RecvizMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._watches: list[_Watch] = []
+
+    @line_cell_magic
+    @no_var_expand
+    @needs_local_scope
+    @output_can_be_silenced
+    def recviz(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
+        """Watch a model's embedding tables in a live dashboard.
+
+        Usage::
+
+          %recviz [MODEL] [options]     track in this cell and in later ones
+          %%recviz [MODEL] [options]    track in this cell only
+          %recviz off                   detach every tracker that the magic attached
+
+        MODEL is a Python expression, such as `model` or `trainer.model`. Without it, the one
+        model with embedding tables among your variables is tracked. Running the magic again
+        replaces the earlier tracker of that model or that expression.
+
+        Options::
+
+          -o, --output NAME    store the Tracker in this variable
+          --labels EXPR        names for rows, such as {"item": titles}
+          --skip NAME          leave a table out; may be repeated
+          --memory SIZE        the tracker's memory budget (default 1GB)
+
+        Example::
+
+          %%recviz model -o tracker --labels {"item": titles}
+          for batch in batches:
+              train_step(model, batch)
+        """
+        arguments = _arguments.parse(line)
+        if arguments.model == "off":
+            if cell is not None or line.split("#")[0].strip() != "off":
+                raise UsageError("Write `%recviz off` with one % and no options.")
+            self.detach_all()
+            return None
+        tracker = self._attach(arguments, {**self.shell.user_ns, **(local_ns or {})})
+        if arguments.this_cell:
+            self._detach_after_cell(tracker)
+        if cell is None:
+            tracker.show()
+            return None
+        with tracker:
+            tracker.show()
+            return self._run(cell)
+
+    def detach_all(self) -> None:
+        while self._watches:
+            self._watches.pop().tracker.detach()
+
+    def _attach(self, arguments: Any, namespace: dict[str, Any]) -> Tracker:
+        from recviz._ext import _models
+
+        expression = arguments.model or _models.only_model(namespace)
+        model = _models.named_model(expression, namespace)
+        options: dict[str, Any] = {"skip": arguments.skip}
+        if arguments.labels is not None:
+            options["labels"] = _arguments.evaluate(arguments.labels, namespace)
+        if arguments.memory is not None:
+            options["memory"] = arguments.memory
+        try:
+            tracker = recviz.track(model, **options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from error
+        # Earlier trackers go only now, so that a mistyped line costs the user nothing.
+        new = _Watch(expression, WeakSet(_models.holders(model)), tracker)
+        for old in self._watches:
+            if old.expression == expression or old.modules & new.modules:
+                old.tracker.detach()
+        self._watches = [watch for watch in (*self._watches, new) if watch.tracker._attached]
+        if arguments.output:
+            self.shell.user_ns[arguments.output] = tracker
+        return tracker
+
+    def _detach_after_cell(self, tracker: Tracker) -> None:
+        # The cell may run others, as `%run other.ipynb` does.
+        depth = 1
+
+        def enter() -> None:
+            nonlocal depth
+            depth += 1
+
+        def leave() -> None:
+            nonlocal depth
+            depth -= 1
+            if not depth:
+                self.shell.events.unregister("pre_execute", enter)
+                self.shell.events.unregister("post_execute", leave)
+                self._watches = [watch for watch in self._watches if watch.tracker is not tracker]
+                tracker.detach()
+
+        self.shell.events.register("pre_execute", enter)
+        self.shell.events.register("post_execute", leave)
+
+    def _run(self, cell: str) -> Any:
+        """Run a body that was not inlined: another cell magic, or one from `run_cell_magic`."""
+        source = self.shell.transform_cell(cell)
+        name = self.shell.compile.cache(source)
+        tree = self.shell.transform_ast(self.shell.compile.ast_parse(source, name))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        scopes = self.shell.user_global_ns, self.shell.user_ns
+        exec(self.shell.compile(tree, name, "exec"), *scopes)
+        return last and eval(self.shell.compile(ast.Expression(last.value), name, "eval"), *scopes)
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    shell.register_magics(RecvizMagics(shell))
+    shell.input_transformers_cleanup.append(_inline_cell_form)
+
+
+def unload(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop(RecvizMagics.__name__, None)
+    if magics is not None:
+        magics.detach_all()
+        shell.input_transformers_cleanup.remove(_inline_cell_form)
+        for table in shell.magics_manager.magics.values():
+            table.pop("recviz", None)

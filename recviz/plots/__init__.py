@@ -1,0 +1,1 @@
+"""Pure functions from a Run to plotly figures and pictures."""

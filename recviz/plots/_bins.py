@@ -1,0 +1,79 @@
+"""Grids and histograms cut down to a given size, with every count kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from recviz.run._views import Grid
+
+# One freak bag must not squeeze all the others into the first bar.
+_BULK = 0.999
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """`count[i]` things had a value from `low[i]` to `high[i]`, both of which occurred.
+
+    Bar i starts at `start[i]` and is `width` wide; the last may also hold a far tail.
+    """
+
+    start: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    count: np.ndarray
+    width: int
+
+
+def _merge(counts: np.ndarray, edges: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    if len(counts) <= most:
+        return counts, edges
+    starts = np.arange(0, len(counts), -(-len(counts) // most))
+    return np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
+
+
+def coarsen(grid: Grid, bands: int, columns: int) -> Grid:
+    """The grid with neighbours merged until it fits, and estimates rounded to whole lookups."""
+    lookups, row_edges = _merge(grid.lookups, grid.row_edges, bands)
+    lookups, step_edges = _merge(lookups.T, grid.step_edges, columns)
+    return Grid(lookups.T.round().astype(np.int64), row_edges, step_edges, grid.exact)
+
+
+def log_rate(grid: Grid) -> np.ndarray:
+    """log10 of lookups per row per step; NaN where there were none.
+
+    Cells differ in size, so colouring by raw counts would show the binning and not the data.
+    """
+    area = np.outer(np.diff(grid.row_edges).astype(float), np.diff(grid.step_edges))
+    return np.log10(np.where(grid.lookups > 0, grid.lookups / area.clip(min=1), np.nan))
+
+
+def by_feature(frame: pl.DataFrame) -> dict[str, np.ndarray]:
+    """From `Run.strides` or `Run.lengths`: for each feature, lines of (value, count), by value."""
+    *_, value, count = frame.columns
+    frame = frame.sort("feature", value)
+    runs = frame["feature"].rle().struct.unnest()
+    parts = np.split(frame.select(value, count).to_numpy(), np.cumsum(runs["len"].to_numpy()))
+    return dict(zip(runs["value"], parts, strict=False))
+
+
+def reach(pairs: np.ndarray | None) -> int:
+    """The value that all but a far tail of the (value, count) pairs stay within."""
+    if pairs is None:
+        return 0
+    running = np.cumsum(pairs[:, 1])
+    return int(pairs[np.searchsorted(running, running[-1] * _BULK), 0])
+
+
+def histogram(pairs: np.ndarray | None, bars: int, end: int) -> Histogram:
+    """The (value, count) pairs in at most `bars` bars, sized to span the values 0 to `end`."""
+    width = end // bars + 1
+    if pairs is None:
+        nothing = np.zeros(0, np.int64)
+        return Histogram(nothing, nothing, nothing, nothing, width)
+    values, counts = pairs.T
+    bar, first = np.unique((values // width).clip(max=bars - 1), return_index=True)
+    high = np.maximum.reduceat(values, first)
+    return Histogram(bar * width, values[first], high, np.add.reduceat(counts, first), width)

@@ -1,0 +1,143 @@
+"""How each chart looks, as plotly JSON without data.
+
+The figures and the dashboard's JavaScript both fill these in, so axes, colours and hover text
+are written once.
+"""
+
+from __future__ import annotations
+
+from html import escape
+from typing import Any
+
+Chart = dict[str, Any]
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
+SKY, PINK = "#56b4e9", "#cc79a7"
+PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK)
+QUANTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile", "max": "max"}
+
+_DRIFT_AXIS = {"title": {"text": "Drift (L2 distance)"}, "rangemode": "tozero"}
+_LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
+
+
+def plain(text: str) -> str:
+    """`text` such that plotly shows it as it is, and not as markup, a template or TeX."""
+    return escape(text, quote=False).replace("%", "&#37;").replace("$", "&#36;")
+
+
+def translucent(colour: str, opacity: float) -> str:
+    return "rgba({},{},{},{})".format(*bytes.fromhex(colour[1:]), opacity)
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if 1 <= rate < 1e6 else f"{rate:.1g}".replace("e-0", "e-")
+
+
+def _axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **more}
+
+
+def _heatmap(unit: str, y_axis: dict[str, Any]) -> Chart:
+    """z is `log_rate`; customdata is (lookups, first row, last row, first step, last step).
+
+    `meta` goes before the count: "≈" for an estimate.
+    """
+    powers = [half / 2 for half in range(-24, 19)]
+    trace = {
+        "type": "heatmap",
+        "colorscale": "Viridis",
+        "colorbar": {
+            "title": {"text": "Lookups per row per step (log scale)", "side": "right"},
+            "tickvals": powers,
+            "ticktext": [rate_text(float(f"{10**power:.1g}")) for power in powers],
+            "thickness": 12,
+            "outlinewidth": 0,
+            "ypad": 0,
+        },
+        "hovertemplate": (
+            f"{unit} %{{customdata[1]:,}}–%{{customdata[2]:,}}<br>"
+            "Steps %{customdata[3]:,}–%{customdata[4]:,}<br>"
+            "<b>Lookups: %{meta[0]}%{customdata[0]:,}</b><extra></extra>"
+        ),
+    }
+    bare = {"showgrid": False, "zeroline": False, "ticks": "outside", "autorange": True}
+    layout = {
+        "xaxis": _axis("Step", **bare),
+        "yaxis": {**bare, **y_axis, "autorange": "reversed"},
+    }
+    return {"data": [trace], "layout": layout}
+
+
+def _bands() -> Chart:
+    """A trace per quantile, in the order of `QUANTILES`."""
+    styles = (
+        {"line": {"color": BLUE, "width": 2.5}},
+        {"line": {"color": SKY, "width": 1.5}, "fillcolor": translucent(SKY, 0.45)},
+        {"line": {"color": translucent(SKY, 0.5), "width": 1}, "fillcolor": translucent(SKY, 0.17)},
+        {"line": {"color": RED, "width": 1.5, "dash": "dot"}},
+    )
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines",
+            "name": name,
+            "fill": "tonexty" if "fillcolor" in style else "none",
+            "hovertemplate": "%{text}%{y:.3~g}",
+            **style,
+        }
+        for name, style in zip(QUANTILES.values(), styles, strict=True)
+    ]
+    layout = {"xaxis": _axis("Step"), "yaxis": _DRIFT_AXIS, "hovermode": "x unified"}
+    return {"data": traces, "layout": {**layout, "legend": _LEGEND}}
+
+
+def _scatter() -> Chart:
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": name,
+            "marker": marker,
+            "hovertemplate": "%{text}<br>Lookups: %{x:,}<br>Drift: %{y:.3~g}<extra></extra>",
+        }
+        for name, marker in (
+            ("sampled rows", {"color": translucent(SKY, 0.65), "size": 5}),
+            ("hottest and most moved", {"color": RED, "size": 6, "symbol": "diamond"}),
+        )
+    ]
+    x_axis = _axis("Lookups of the row (log scale)", type="log", dtick=1)
+    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": _DRIFT_AXIS, "legend": _LEGEND}}
+
+
+def _histogram(title: str, things: str, series: dict[str, str]) -> Chart:
+    """y is a share; text is the bar's range and customdata its count."""
+    traces = [
+        {
+            "type": "bar",
+            "name": name,
+            "marker": {"color": translucent(colour, 0.85), "line": {"width": 0}},
+            "textposition": "none",
+            "hovertemplate": f"%{{text}}<br>%{{customdata:,}} {things} (%{{y:.1%}})<extra></extra>",
+        }
+        for name, colour in series.items()
+    ]
+    layout = {
+        "xaxis": _axis(title, rangemode="tozero"),
+        "yaxis": _axis(f"Share of {things}", tickformat=".0%"),
+        "barmode": "overlay",
+        "legend": _LEGEND,
+    }
+    return {"data": traces, "layout": layout}
+
+
+CHARTS: dict[str, Chart] = {
+    "row": _heatmap("Rows", _axis("Row id")),
+    "popularity": _heatmap("Ranks", _axis("Rank by lookups (1 is hottest)", type="log", dtick=1)),
+    "bands": _bands(),
+    "scatter": _scatter(),
+    "strides": _histogram(
+        "Stride (bags per batch)", "batches", {"as run": BLUE, "if deduplicated": ORANGE}
+    ),
+    "lengths": _histogram("Bag length (ids per bag)", "bags", {"bags": GREEN}),
+}

@@ -1,0 +1,187 @@
+"""`Run.plot`: ordinary plotly figures."""
+
+from __future__ import annotations
+
+from itertools import cycle
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from recviz._names import listing, short_names
+from recviz.plots import _bins, _charts
+from recviz.plots._charts import CHARTS, QUANTILES, plain
+from recviz.run import _views
+
+if TYPE_CHECKING:
+    from recviz.run._record import TableRecord
+    from recviz.run._run import Run
+
+_GRIDS = {"row": _views.grid_by_row, "popularity": _views.grid_by_popularity}
+# Every cell carries five numbers for its hover text, so finer grids would bloat the notebook.
+_BANDS, _COLUMNS = 128, 128
+_BUBBLES = 64
+
+
+def _titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
+    remark = " ".join(filter(None, remarks))
+    text = plain(title) + (f"<br><sup>{remark}</sup>" if remark else "")
+    return figure.update_layout(title_text=text)
+
+
+def _finite(values: list[float]) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+class Plots:
+    """The figures of one Run. A figure's subtitle says when its numbers are estimates."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._short = short_names(table.name for table in run._record.tables)
+
+    def __repr__(self) -> str:
+        return "<recviz plots: heatmap(table), strides(), drift()>"
+
+    def heatmap(
+        self, table: str | None = None, *, order: Literal["row", "popularity"] = "row"
+    ) -> go.Figure:
+        """Lookups of ranges of rows against steps, with rows by id or from hottest to coldest.
+
+        `table` may be left out if there is only one. Cells differ in size, so `z` is log10 of
+        lookups per row per step, and NaN for none. The last axis of `customdata` holds each
+        cell's lookups, first and last row (or rank, from 1), and first and last step.
+        """
+        if order not in _GRIDS:
+            raise ValueError(f"order must be 'row' or 'popularity', not {order!r}.")
+        if table is None and len(self._short) != 1:
+            raise ValueError(f"Say which table to draw: {listing(self._short.values())}.")
+        record = self._run._record.tables[0] if table is None else self._run._table(table)
+        grid = _bins.coarsen(_GRIDS[order](record, self._run.steps), _BANDS, _COLUMNS)
+        x, y = grid.step_edges, grid.row_edges + (order == "popularity")
+        hover = np.broadcast_arrays(grid.lookups, y[:-1, None], y[1:, None] - 1, x[:-1], x[1:] - 1)
+        figure = go.Figure(CHARTS[order]).update_traces(
+            x=x,
+            y=y,
+            z=_bins.log_rate(grid),
+            customdata=np.stack(hover, axis=-1),
+            meta=["" if grid.exact else "≈"],
+        )
+        return _titled(
+            figure,
+            f"Accessed rows of {self._short[record.name]}",
+            "" if record.lookups else "No lookups yet.",
+            "" if record.whole else "A fault lost some lookups.",
+            "Estimated from a sample of the lookups." if record.whole and not grid.exact else "",
+        )
+
+    def strides(self) -> go.Figure:
+        """A line per feature: its strides as run and if deduplicated, bag lengths, empty bags.
+
+        A bubble's area is its share of the batches or bags, and `customdata` holds their number
+        and the least and greatest value among them.
+        """
+        run = self._run
+        lengths = _bins.by_feature(run.lengths())
+        strides = _bins.by_feature(run.strides())
+        names = {name: plain(self._short.get(name, name)) for name in strides}
+        figure = make_subplots(1, 3, shared_yaxes=True, column_widths=[3, 2, 1])
+        deduplicated = _bins.by_feature(run.strides(deduplicated=True))
+        for pairs, name, things, colour, column in (
+            (strides, "stride as run", "batches", _charts.BLUE, 1),
+            (deduplicated, "stride if deduplicated", "batches", _charts.ORANGE, 1),
+            (lengths, "bag length", "bags", _charts.GREEN, 2),
+        ):
+            bubbles = _bubbles({names[f]: pairs[f] for f in names if f in pairs}, things)
+            figure.add_trace(bubbles.update(name=name, marker_color=colour), 1, column)
+        empty = {f: p[p[:, 0] == 0, 1].sum() / p[:, 1].sum() for f, p in lengths.items()}
+        bars = go.Bar(
+            x=list(empty.values()),
+            y=[names[feature] for feature in empty],
+            name="empty bags",
+            orientation="h",
+            width=0.4,
+            marker_color=_charts.PINK,
+            hovertemplate="%{x:.1%} of bags are empty<extra></extra>",
+        )
+        figure.add_trace(bars, 1, 3)
+        figure.update_yaxes(type="category", autorange="reversed")
+        figure.update_layout(
+            xaxis=CHARTS["strides"]["layout"]["xaxis"],
+            xaxis2=CHARTS["lengths"]["layout"]["xaxis"],
+            xaxis3={"title_text": "Empty bags", "range": [0, 1], "tickformat": ".0%"},
+            yaxis_title_text="Feature",
+            height=max(320, 200 + 34 * len(names)),
+        )
+        sampled = not run.features()["duplication_exact"].all()
+        return _titled(
+            figure,
+            "Strides and bag lengths",
+            "Bubble area is the share of batches or bags." if names else "No lookups yet.",
+            "Deduplicated strides come from a sample of the batches." if sampled else "",
+        )
+
+    def drift(self, table: str | None = None) -> go.Figure:
+        """Quantiles of drift against steps, over the rows looked up by then.
+
+        One table gets all its bands; several get a median and a band up to the 90th percentile.
+        """
+        tables = self._run._record.tables if table is None else (self._run._table(table),)
+        figure = go.Figure(layout=CHARTS["bands"]["layout"])
+        figure.update_layout(legend={"orientation": "v", "x": 1.02, "yanchor": "top"})
+        points = [point for record in tables for point in record.drift]
+        if len(tables) == 1:
+            figure.add_traces(_bands(tables[0]))
+            title, remark = f"Drift of {self._short[tables[0].name]}", ""
+        else:
+            for record, colour in zip(tables, cycle(_charts.PALETTE)):
+                figure.add_traces(_one_band(record, plain(self._short[record.name]), colour))
+            figure.update_layout(hovermode="closest")
+            title, remark = "Drift", "Median, shaded up to the 90th percentile."
+        return _titled(
+            figure,
+            title,
+            remark if points else "No drift was measured.",
+            "" if all(p.exact for p in points) else "Points marked ≈ come from a sample of rows.",
+            "" if all(np.isfinite(p.max) for p in points) else "Gaps: weights are not finite.",
+        )
+
+
+def _bubbles(features: dict[str, np.ndarray], things: str) -> go.Scatter:
+    lines = []
+    for name, pairs in features.items():
+        bars = _bins.histogram(pairs, _BUBBLES, _bins.reach(pairs))
+        for count, low, high in zip(bars.count, bars.low, bars.high, strict=True):
+            lines.append((name, count / bars.count.sum(), int(count), int(low), int(high)))
+    return go.Scatter(
+        x=[(low + high) / 2 for *_, low, high in lines],
+        y=[name for name, *_ in lines],
+        text=[f"{low:,}" if low == high else f"{low:,}–{high:,}" for *_, low, high in lines],
+        customdata=[line[2:] for line in lines],
+        mode="markers",
+        marker={"size": [max(3, 22 * line[1] ** 0.5) for line in lines], "line_width": 0},
+        hovertemplate=f"%{{text}}: %{{customdata[0]:,}} {things}",
+    )
+
+
+def _bands(table: TableRecord) -> list[go.Scatter]:
+    return [
+        go.Scatter(
+            style,
+            x=[point.step for point in table.drift],
+            y=_finite([getattr(point, quantile) for point in table.drift]),
+            text=["" if point.exact else "≈" for point in table.drift],
+            mode="lines" if len(table.drift) > 1 else "markers",
+        )
+        for style, quantile in zip(CHARTS["bands"]["data"], QUANTILES, strict=True)
+    ]
+
+
+def _one_band(table: TableRecord, name: str, colour: str) -> list[go.Scatter]:
+    median, upper = _bands(table)[:2]
+    for trace in (median, upper):
+        hover = f"Step %{{x:,}}<br>{trace.name} {trace.hovertemplate}"
+        trace.update(name=name, legendgroup=name, line_color=colour, hovertemplate=hover)
+    upper.update(showlegend=False, line_width=0, fillcolor=_charts.translucent(colour, 0.15))
+    return [median, upper]
