@@ -1,0 +1,209 @@
+"""The dashboard in a real JupyterLab. Cells wait on files, so no test races a timer."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.browser
+
+PATIENCE = 120
+HOSTILE = '<a href="https://example.invalid">x</a><b>y</b></script>%{x}$z$'
+
+SETUP = f"""
+import pathlib, time, torch
+%load_ext recviz
+
+def train(gate, first_row):
+    while not pathlib.Path(gate).exists():
+        time.sleep(0.05)
+    for _ in range(4):
+        ids = torch.arange(first_row, first_row + 4)
+        item = model["item"](torch.cat([ids, torch.tensor([0, 0])]))
+        optimizer.zero_grad()
+        (item.sum() + model["<i>u"](ids % 8).sum()).backward()
+        optimizer.step()
+
+model = torch.nn.ModuleDict({{"item": torch.nn.Embedding(16, 4), "<i>u": torch.nn.Embedding(8, 4)}})
+optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+labels = {{"item": {{0: {HOSTILE!r}}}}}
+"""
+TRAIN = """%%recviz model --labels labels
+train("first", 0)
+train("second", 8)
+train("third", 12)
+train("never", 0)
+"""
+MANY = """
+import torch, recviz
+many = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(1000, 2) for i in range(200)})
+with recviz.track(many) as tracker:
+    for table in many.values():
+        table(torch.arange(100))
+    many["t3"].weight.data[5] = float("nan")
+tracker.show()
+"""
+
+
+class Lab:
+    """One notebook, open in a page that records errors and requests to other hosts."""
+
+    def __init__(self, browser, url, token, folder, name, cells):
+        import nbformat
+
+        self.folder, self.problems = folder, []
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python"}
+        nbformat.write(notebook, folder / f"{name}.ipynb")
+        self.page = page = browser.new_page(viewport={"width": 1200, "height": 1500})
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("console", self._logged)
+        local = (url, url.replace("http", "ws"), "blob:", "data:")
+        page.on("request", lambda r: r.url.startswith(local) or self.problems.append(r.url))
+        page.goto(f"{url}doc/workspaces/{name}/tree/{name}.ipynb?token={token}")
+        self.until(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
+            " === 'idle'"
+        )
+
+    def _logged(self, message):
+        # JupyterLab's own requests for files that may not exist are not our concern.
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            self.problems.append(message.text)
+
+    def command(self, name, **arguments):
+        self.page.evaluate(f"void jupyterapp.commands.execute({name!r}, {json.dumps(arguments)})")
+
+    def until(self, condition):
+        self.page.wait_for_function(condition, polling=100)
+
+    def until_heatmap(self, lookups):
+        self.until(
+            "document.querySelector('.rv-heatmap .js-plotly-plot')?.data?.[0].customdata"
+            f".flat().reduce((sum, cell) => sum + cell[0], 0) === {lookups}"
+        )
+        return self.page.locator(".rv-heatmap .hm image").get_attribute("href")
+
+    def busy(self):
+        return "*" in "".join(self.page.locator(".jp-InputPrompt").all_text_contents())
+
+
+@contextmanager
+def serve(folder):
+    """Start JupyterLab and Chromium; yields a function that opens a notebook of given cells."""
+    from playwright import sync_api
+
+    token = secrets.token_hex()
+    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = {**os.environ, **{name: str(folder / name) for name in places}}
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
+        *("--expose-app-in-browser", f"--IdentityProvider.token={token}", "--port=0"),
+        *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    with sync_api.sync_playwright() as playwright, (folder / "log").open("w") as log:
+        names = ("chromium", "chromium-browser", playwright.chromium.executable_path)
+        chromium = next(filter(None, map(shutil.which, names)), None)
+        if chromium is None:
+            absent = pytest.fail if os.environ.get("CI") else pytest.skip
+            absent("The browser test needs Chromium: run `playwright install chromium`.")
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        try:
+            browser = playwright.chromium.launch(executable_path=chromium)
+            url = _address(server, folder)
+            yield lambda name, *cells: Lab(browser, url, token, folder, name, cells)
+            browser.close()
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _address(server, folder: Path):
+    deadline = time.monotonic() + PATIENCE
+    while server.poll() is None and time.monotonic() < deadline:
+        for path in folder.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json"):
+            if (text := path.read_text()).endswith("}"):
+                return json.loads(text)["url"]
+        time.sleep(0.1)
+    pytest.fail(f"JupyterLab did not start:\n{(folder / 'log').read_text()}")
+
+
+@pytest.fixture(scope="module")
+def open_notebook(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("lab")) as opener:
+        yield opener
+
+
+def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
+    lab = open_notebook("live", SETUP, TRAIN)
+    page = lab.page
+    lab.command("notebook:run-all-cells")
+    page.get_by_text("Waiting for the first step").wait_for()
+
+    (lab.folder / "first").touch()
+    before = lab.until_heatmap(4 * 6)
+    (lab.folder / "second").touch()
+    assert lab.until_heatmap(8 * 6) != before
+    assert page.locator(".rv-hottest td.rv-words").first.text_content() == HOSTILE
+
+    page.locator(".recviz select").select_option("<i>u")
+    lab.until_heatmap(8 * 4)
+    page.locator(".rv-overview td", has_text="item").click()
+    lab.until_heatmap(8 * 6)
+    page.get_by_role("button", name="By popularity").click()
+    page.get_by_text("Rank by lookups").wait_for()
+    page.locator(".rv-heatmap .nsewdrag").hover(position={"x": 4, "y": 4}, force=True)
+    assert page.locator(".hovertext").text_content() == "Ranks 1–1Steps 0–0Lookups: 3"
+
+    page.get_by_role("button", name="Strides").click()
+    page.locator(".rv-lengths .bars path").first.wait_for()
+    page.locator(".rv-tabs").get_by_role("button", name="Drift").click()
+    page.locator(".rv-scatter .trace:last-child .point").first.hover(force=True)
+    assert page.locator(".hovertext").text_content().startswith(HOSTILE)
+    assert page.locator(".recviz :is(i, b, script, a[href*=example])").count() == 0
+    assert lab.busy()
+
+    (lab.folder / "third").touch()
+    page.get_by_text("12 steps").wait_for()
+    lab.command("notebook:interrupt-kernel")
+    page.locator(".rv-status", has_text="stopped").wait_for()
+    # Row 0 has a gradient of 3 for four steps and of 2 for eight, in each of 4 dimensions.
+    assert page.locator(".rv-moved td").nth(3).text_content() == "28.0"
+    assert page.locator(".recviz").count() == 1
+    picture = page.locator(".jp-RenderedImage img")
+    assert picture.count() == 1 and not picture.is_visible()
+
+    lab.command("apputils:change-theme", theme="JupyterLab Dark")
+    page.locator(".recviz.rv-dark").wait_for()
+    assert lab.problems == []
+    page.close()
+
+
+def test_two_hundred_tables_sharpen_and_survive_a_reload(open_notebook):
+    lab = open_notebook("many", MANY)
+    page = lab.page
+    lab.command("notebook:run-all-cells")
+    lab.until_heatmap(100)
+    assert page.locator(".recviz").count() == 1
+    page.get_by_role("button", name="Max drift").click()
+    worst = page.locator(".rv-overview tbody tr").first
+    assert worst.text_content().startswith("t3") and worst.text_content().endswith("NaN")
+    page.get_by_placeholder("Filter tables").fill("t199")
+    page.locator(".rv-overview td", has_text="t199").click()
+    lab.until("document.querySelectorAll('.rv-hottest tbody tr').length === 50")
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    lab.until_heatmap(100)
+    assert page.locator(".rv-overview tbody tr").count() == 200
+    assert lab.problems == []
+    page.close()
