@@ -42,7 +42,10 @@ class FirstValues:
             self.settle()
             self._keep(in_range(ids, self._rows), None)
             return 0
-        # Asking which rows are new would stall an accelerator, so all are read and sorted later.
+        return self.queue(ids)
+
+    def queue(self, ids: Tensor) -> int:
+        """Read every id's row: asking which are new would stall an accelerator."""
         ids = ids.to(torch.int64, copy=True)
         values = self._read(ids.clamp(0, self._rows - 1))
         self._waiting.append((ids, values))

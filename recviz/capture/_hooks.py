@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from recviz.capture._adapters._base import Call, Source
 from recviz.capture._adapters._torch import SubclassSource
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SEPARATOR = "\x1f"
 _serials = itertools.count()
 _hooks: WeakValueDictionary[int, Hook] = WeakValueDictionary()
@@ -77,6 +78,19 @@ else:
     _send = torch.compiler.disable(_observe)
 
 
+def _never_compiled_alone(function: _Function) -> _Function:
+    """Dynamo may inline `function` in a model's graph, but otherwise leaves it to Python.
+
+    Compiled as a frame of its own, a hook would use up one of the few recompilations that torch
+    allows for each module that it is on.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 class Hook:
     """Calls `action` when a module runs. It never raises, and copies of it do nothing."""
 
@@ -86,6 +100,7 @@ class Hook:
         self._serial = next(_serials)
         _hooks[self._serial] = self
 
+    @_never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._read, args, extra)
@@ -118,6 +133,7 @@ class _LookupHook(Hook):
         self._source = source
         self._covering = covering
 
+    @_never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
         if torch.compiler.is_dynamo_compiling():
             self.send(self._read(args, extra))
@@ -162,6 +178,7 @@ class _Interceptor(TorchFunctionMode):
         self._hook = hook
         self._ever_seen = False
 
+    @_never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
@@ -200,6 +217,7 @@ class _Interceptor(TorchFunctionMode):
 class _Switch(Hook):
     """Runs `action` in line, in compiled code too. After the module, it passes the output."""
 
+    @_never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
         self._action(*output)
 

@@ -79,14 +79,12 @@ class Log:
     def drain(self) -> list[tuple[Source, list[Entry]]]:
         """Empty the log, into lists of entries that can be unpacked together."""
         entries, self._entries, self.nbytes = self._entries, {}, 0
-        groups: dict[tuple[object, ...], list[Entry]] = {}
-        owners = {}
+        groups: dict[tuple[Source, object], list[Entry]] = {}
         for source, listed in entries.items():
             for entry in listed:
-                kind = (source, entry.keys, entry.ids.device, entry.lengths is None)
-                groups.setdefault(kind, []).append(entry)
-                owners[kind] = source
-        return [(owners[kind], group) for kind, group in groups.items() if not group[0].ids.is_meta]
+                kind = (entry.keys, entry.ids.device, entry.lengths is None)
+                groups.setdefault((source, kind), []).append(entry)
+        return [(key[0], group) for key, group in groups.items() if not group[0].ids.is_meta]
 
 
 def spread(values: np.ndarray, times: np.ndarray, device: torch.device) -> Tensor:

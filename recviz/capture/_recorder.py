@@ -110,11 +110,13 @@ class Recorder:
 
     def _check_model(self) -> None:
         root = self._root()
-        for name in replaced(root, self._found) if root is not None else ():
+        for path in replaced(root, self._found) if root is not None else ():
             self._notes.add(
-                f"{name!r} was replaced after recviz attached, so it is no longer tracked. "
+                f"{path!r} was replaced after recviz attached, so it is no longer tracked. "
                 "Attach after sharding or quantizing the model."
             )
+            for table, counts in self._state.counts.items():
+                counts.whole &= not f"{table.name}.".startswith(f"{path}.")
 
     def reset(self) -> None:
         with self._lock:

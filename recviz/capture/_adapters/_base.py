@@ -104,7 +104,7 @@ class Source:
         self.tables = list(dict.fromkeys(t for tables in feeds.values() for t in tables))
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """The call, or None if the module itself will reject it. Dynamo must be able to trace it."""
+        """The call, or None if the module itself will reject it. Dynamo traces this."""
         raise NotImplementedError
 
     def routes(self, keys: tuple[str, ...]) -> list[Route]:

@@ -98,9 +98,11 @@ class PackedTable(KernelTable):
 
     def _remapping(self) -> Tensor:
         kernel, index = self.shards[0]
+        remappings: Tensor = kernel.module.index_remappings_array
+        if not len(remappings):
+            return remappings
         start, end = kernel.module.index_remappings_array_offsets[index : index + 2].tolist()
-        remapping: Tensor = kernel.module.index_remappings_array[start:end]
-        return remapping
+        return remappings[start:end]
 
     def parts(self) -> list[Tensor]:
         if self._kind not in _FLOATS and self._kind not in _BITS:
@@ -136,7 +138,11 @@ class KernelSource(Source):
     """A kernel called with flat `indices` and `offsets`, one feature after another."""
 
     def __init__(self, module: Any, tables: list[Table]) -> None:
-        owners = list(module.feature_table_map)
+        if isinstance(module, DenseKernel):  # It keeps only where each feature's table starts.
+            starts = module.weights_physical_offsets
+            owners = [starts.index(start) for start in module.weights_offsets.tolist()]
+        else:
+            owners = list(module.feature_table_map)
         feeds = {}
         for position, index in enumerate(owners):
             which = f"[{owners[:position].count(index)}]" if owners.count(index) > 1 else ""
@@ -175,6 +181,6 @@ def adapt(place: Place, found: Found) -> bool:
         else KernelTable(f"{place.name}.{name}", spec[0], spec[1], [(kernel, index)])
         for index, (name, spec) in enumerate(zip(names, specs, strict=True))
     ]
-    found.tables += tables
     found.sources.append(KernelSource(module, tables))
+    found.tables += tables
     return True

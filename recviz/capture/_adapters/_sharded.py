@@ -77,7 +77,7 @@ def _adapt_training(place: Place, found: Found) -> None:
     # Feature-processed and managed-collision wrappers drive the collection without calling it.
     parent = place.parent
     wrapped = isinstance(parent, ShardedEmbeddingModule) and not isinstance(parent, _TOWERS)
-    entrance = parent if wrapped else module
+    entrance: Any = parent if wrapped else module
     inputs = BatchSource(entrance, feeds_of(configs, tables), entrance)
     inputs.counts_rows = False
     found.tables += tables.values()

@@ -109,7 +109,7 @@ class SubclassSource(PlainSource):
         if len(args) < 2 or args[0] is not _weight(self.module):
             return None
         if function is Tensor.__getitem__ and is_ids(args[1]):
-            return self._call(torch.where(args[1] < 0, args[1] + args[0].shape[0], args[1]))
+            return self._call(torch.where(args[1] < 0, args[1] + self.tables[0].rows, args[1]))
         if function in (torch.index_select, Tensor.index_select) and args[1] == 0:
             return self._call(argument(args, kwargs, 2, "index"))
         return None

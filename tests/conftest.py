@@ -1,0 +1,17 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def one_rank(tmp_path_factory):
+    """A process group of this process alone, which sharded modules need."""
+    rendezvous = tmp_path_factory.mktemp("group") / "store"
+    dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
