@@ -43,6 +43,9 @@ train("never", 0)
 """
 MANY = """
 import torch, recviz
+from recviz.widgets._widget import Library
+# As in a front end where one widget cannot reach another: plotly.js must come by message.
+Library.shared = lambda: type("Unreachable", (), {"model_id": "none"})
 many = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(1000, 2) for i in range(200)})
 with recviz.track(many) as tracker:
     for table in many.values():
@@ -151,8 +154,14 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
 
     (lab.folder / "first").touch()
     before = lab.until_heatmap(4 * 6)
+    area = page.locator(".rv-heatmap .nsewdrag")
+    corners = {"source_position": {"x": 60, "y": 40}, "target_position": {"x": 200, "y": 140}}
+    area.drag_to(area, **corners, force=True, steps=4)
+    lab.until("!document.querySelector('.rv-heatmap .rv-plot').layout.xaxis.autorange")
     (lab.folder / "second").touch()
     assert lab.until_heatmap(8 * 6) != before
+    zoomed = page.locator(".rv-heatmap .rv-plot").evaluate("plot => plot.layout.xaxis.range")
+    assert 0 < zoomed[0] < zoomed[1] < 4
     assert page.locator(".rv-hottest td.rv-words").first.text_content() == HOSTILE
 
     page.locator(".recviz select").select_option("<i>u")
@@ -184,6 +193,9 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
 
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
     page.locator(".recviz.rv-dark").wait_for()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    lab.until_heatmap(12 * 6)
     assert lab.problems == []
     page.close()
 

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 import recviz
+from recviz.plots._charts import band_data
 from recviz.plots._picture import WIDTH, picture
+from recviz.run._record import DriftPoint
 
 
 def replay(batches, rows, name="item"):
@@ -83,6 +85,13 @@ def test_drift_figure_ends_at_the_weight_difference():
     assert picture(run).startswith(b"\x89PNG")
 
 
+def test_an_exact_maximum_is_not_joined_to_sampled_ones():
+    points = [DriftPoint(step, 1, 2, 3, top, exact=top == 9) for step, top in enumerate([4, 5, 9])]
+    median, *_, top = band_data(points)
+    assert (median["y"], median["text"]) == ([1, 1, 1], ["≈", "≈", ""])
+    assert top["y"] == [4, 5, None, 9]
+
+
 def test_bad_arguments_name_the_choices():
     run = recviz.track(nn.ModuleDict({"a": nn.Embedding(5, 2), "b": nn.Embedding(5, 2)})).snapshot()
     with pytest.raises(ValueError, match="'a', 'b'"):
@@ -115,7 +124,7 @@ def pixels(png):
 
 def test_the_picture_shows_where_the_lookups_were():
     def hottest_line(row):
-        image = pixels(picture(replay([[row] * 9 + [5]], 10, name="café 表")))
+        image = pixels(picture(replay([[row] * 10 + [5]], 10, name="café 表")))
         assert image.shape[1] == 2 * WIDTH
         return np.flatnonzero((image[:, 2 * 310] == (253, 231, 37)).all(axis=1)).mean()
 

@@ -5,25 +5,19 @@ import { box, chooser, section } from "./dom.js";
 import { records } from "./frame.js";
 import { createRowList } from "./rowlist.js";
 
-function heatTrace({ lookups, rowEdges, stepEdges: x, exact }, order) {
+function heatTrace({ lookups, rowEdges, stepEdges: x, colours: [zmin, zmax], exact }, order) {
   const y = order === "popularity" ? rowEdges.map((edge) => edge + 1) : rowEdges;
   const columns = x.slice(1);
   const customdata = y.slice(1).map((end, i) =>
     columns.map((stop, j) => [lookups[i * columns.length + j], y[i], end - 1, x[j], stop - 1]),
   );
-  let [low, high] = [Infinity, -Infinity];
   const z = customdata.map((band) =>
     band.map(([count, firstRow, lastRow, firstStep, lastStep]) => {
       if (!count) return null;
       const area = Math.max(1, lastRow - firstRow + 1) * (lastStep - firstStep + 1);
-      const rate = Math.log10(count / area);
-      [low, high] = [Math.min(low, rate), Math.max(high, rate)];
-      return rate;
+      return Math.log10(count / area);
     }),
   );
-  // Ends on the colour bar's ticks keep the colours steady from frame to frame.
-  const zmin = Math.floor(low * 2) / 2;
-  const zmax = Math.max(Math.ceil(high * 2) / 2, zmin + 0.5);
   return { x, y, z, zmin, zmax, customdata, meta: [exact ? "" : "≈"] };
 }
 
@@ -42,7 +36,7 @@ export function createAccessPanel(change) {
     list.show(records(table.detail?.hottest));
     hot.remark(table.exact ? "" : "Among the rows whose counts were kept.");
     heat.remark(
-      reason ? "" : "Blank cells had no lookups.",
+      !reason && grid.exact && "Blank cells had no lookups.",
       grid?.exact === false && table.whole && "≈ Estimated from a sample of the lookups.",
       !table.whole && "≈ A fault lost some lookups.",
       !reason && coarseness(table),

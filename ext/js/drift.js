@@ -6,12 +6,6 @@ import { counted, finite, plain } from "./format.js";
 import { records } from "./frame.js";
 import { createRowList } from "./rowlist.js";
 
-function bandTraces({ step, exact, quantiles }) {
-  const text = exact.map((isExact) => (isExact ? "" : "≈"));
-  const mode = step.length > 1 ? "lines" : "markers";
-  return quantiles.map((values) => ({ x: step, y: values.map(finite), text, mode }));
-}
-
 const pointTrace = (lines) => ({
   x: lines.map((line) => line.lookups),
   y: lines.map((line) => finite(line.drift)),
@@ -27,19 +21,19 @@ export function createDriftPanel() {
 
   async function draw({ Plotly, frame, table }) {
     const { detail } = table;
-    const unmeasured = detail?.drift.step.length ? "" : "Drift was not measured for this table.";
+    const unmeasured = detail?.bands[0].x.length ? "" : "Drift was not measured for this table.";
     const reason = absence(frame, table) || unmeasured;
     list.show(records(detail?.moved));
     moved.remark(table.driftExact ? "" : "≈ Among a sample of the rows.");
     bands.remark(
-      detail?.drift.exact.includes(false) && "≈ From a sample of the rows.",
+      detail?.bands[0].text.includes("≈") && "≈ The lines come from a sample of the rows.",
       typeof table.driftMax === "string" && "Some weights are not finite, which leaves gaps.",
       !reason && coarseness(table),
     );
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));
     const xaxis = frame.steps < 8 ? { dtick: 1 } : {};
-    await charts[0].draw(Plotly, "bands", table.index, bandTraces(detail.drift), { xaxis });
+    await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis });
     const extremes = [...records(detail.hottest), ...records(detail.moved)];
     const points = [records(detail.sample), extremes].map(pointTrace);
     await charts[1].draw(Plotly, "scatter", table.index, points);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import ceil, floor
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,10 @@ from recviz.run._views import Grid
 
 # One freak bag must not squeeze all the others into the first bar.
 _BULK = 0.999
+# The coldest cells, often a stray lookup each, would otherwise use up half of the colours.
+_STRAYS = 0.02
+# Narrower cells get so few of a sample's lookups that even hot rows would show holes.
+_SAMPLED_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ def _merge(counts: np.ndarray, edges: np.ndarray, most: int) -> tuple[np.ndarray
 
 def coarsen(grid: Grid, bands: int, columns: int) -> Grid:
     """The grid with neighbours merged until it fits, and estimates rounded to whole lookups."""
+    columns = columns if grid.exact else min(columns, _SAMPLED_COLUMNS)
     lookups, row_edges = _merge(grid.lookups, grid.row_edges, bands)
     lookups, step_edges = _merge(lookups.T, grid.step_edges, columns)
     return Grid(lookups.T.round().astype(np.int64), row_edges, step_edges, grid.exact)
@@ -48,6 +54,15 @@ def log_rate(grid: Grid) -> np.ndarray:
     """
     area = np.outer(np.diff(grid.row_edges).astype(float), np.diff(grid.step_edges))
     return np.log10(np.where(grid.lookups > 0, grid.lookups / area.clip(min=1), np.nan))
+
+
+def colour_range(rates: np.ndarray) -> tuple[float, float]:
+    """The ends of the colour scale for `log_rate`s, in half decades so that they rarely move."""
+    known = np.sort(rates[~np.isnan(rates)])
+    if not len(known):
+        return 0.0, 0.5
+    low = floor(known[int(len(known) * _STRAYS)] * 2) / 2
+    return low, max(ceil(known[-1] * 2) / 2, low + 0.5)
 
 
 def by_feature(frame: pl.DataFrame) -> dict[str, np.ndarray]:

@@ -6,8 +6,12 @@ are written once.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
+from math import isfinite
 from typing import Any
+
+from recviz.run._record import DriftPoint
 
 Chart = dict[str, Any]
 
@@ -30,7 +34,9 @@ def translucent(colour: str, opacity: float) -> str:
     return "rgba({},{},{},{})".format(*bytes.fromhex(colour[1:]), opacity)
 
 
-def rate_text(rate: float) -> str:
+def rate_text(power: float) -> str:
+    """A tick of the colour scale: ten to the `power`, to one digit."""
+    rate = float(f"{10**power:.1g}")
     return f"{rate:,.0f}" if 1 <= rate < 1e6 else f"{rate:.1g}".replace("e-0", "e-")
 
 
@@ -50,7 +56,7 @@ def _heatmap(unit: str, y_axis: dict[str, Any]) -> Chart:
         "colorbar": {
             "title": {"text": "Lookups per row per step (log scale)", "side": "right"},
             "tickvals": powers,
-            "ticktext": [rate_text(float(f"{10**power:.1g}")) for power in powers],
+            "ticktext": [rate_text(power) for power in powers],
             "thickness": 12,
             "outlinewidth": 0,
             "ypad": 0,
@@ -71,7 +77,7 @@ def _heatmap(unit: str, y_axis: dict[str, Any]) -> Chart:
 
 def _bands() -> Chart:
     """A trace per quantile, in the order of `QUANTILES`."""
-    styles = (
+    styles: tuple[dict[str, Any], ...] = (
         {"line": {"color": BLUE, "width": 2.5}},
         {"line": {"color": SKY, "width": 1.5}, "fillcolor": translucent(SKY, 0.45)},
         {"line": {"color": translucent(SKY, 0.5), "width": 1}, "fillcolor": translucent(SKY, 0.17)},
@@ -90,6 +96,26 @@ def _bands() -> Chart:
     ]
     layout = {"xaxis": _axis("Step"), "yaxis": _DRIFT_AXIS, "hovermode": "x unified"}
     return {"data": traces, "layout": {**layout, "legend": _LEGEND}}
+
+
+def band_data(points: Sequence[DriftPoint]) -> list[dict[str, Any]]:
+    """What fills in the traces of `CHARTS["bands"]`. Values that are not finite leave gaps."""
+    traces: list[dict[str, Any]] = [
+        {
+            "x": [point.step for point in points],
+            "y": [y if isfinite(y := getattr(point, quantile)) else None for point in points],
+            "text": ["" if point.exact else "≈" for point in points],
+            "mode": "lines" if len(points) > 1 else "markers",
+        }
+        for quantile in QUANTILES
+    ]
+    if len(points) > 1 and points[-1].exact and not points[-2].exact:
+        # A sample's maximum falls short of the true one. Joined, they would look like a blow-up.
+        top = traces[-1]
+        for key, gap in (("x", points[-2].step), ("y", None), ("text", "")):
+            top[key].insert(-1, gap)
+        top.update(mode="lines+markers", marker={"size": [0] * len(points) + [8]}, cliponaxis=False)
+    return traces
 
 
 def _scatter() -> Chart:

@@ -58,8 +58,8 @@ def _heatmap(canvas: Canvas, x: int, y: int, grid: _views.Grid, *, ranked: bool)
     if not grid.lookups.any():
         return
     rate = _bins.log_rate(grid)
-    low, high = np.nanmin(rate), np.nanmax(rate)
-    shade = np.nan_to_num((rate - low) / (high - low or 1) * (len(_SHADES) - 1)).round()
+    low, high = _bins.colour_range(rate)
+    shade = np.nan_to_num((rate - low).clip(0) / (high - low) * (len(_SHADES) - 1)).round()
     colours = np.where(np.isnan(rate)[..., None], rgb(_BLANK), _SHADES[shade.astype(int)])
     area = canvas.area(x, y, _PLOT_WIDTH, _PLOT_HEIGHT)
     bands = _cells(np.log1p(grid.row_edges) if ranked else grid.row_edges, area.shape[0])
@@ -67,8 +67,8 @@ def _heatmap(canvas: Canvas, x: int, y: int, grid: _views.Grid, *, ranked: bool)
     below = y + _PLOT_HEIGHT + 19
     bar = canvas.area(x + 48, below + 2, _PLOT_WIDTH - 96, 6)
     bar[:] = _SHADES[_cells(np.arange(len(_SHADES) + 1), bar.shape[1])]
-    canvas.text(x + 45, below, _charts.rate_text(10**low), FAINT, align=1)
-    canvas.text(x + _PLOT_WIDTH - 45, below, _charts.rate_text(10**high), FAINT)
+    canvas.text(x + 45, below, _charts.rate_text(low), FAINT, align=1)
+    canvas.text(x + _PLOT_WIDTH - 45, below, _charts.rate_text(high), FAINT)
 
 
 def _drift(canvas: Canvas, x: int, y: int, table: TableRecord, steps: int) -> None:
@@ -92,7 +92,7 @@ def _drift(canvas: Canvas, x: int, y: int, table: TableRecord, steps: int) -> No
 def _table(canvas: Canvas, y: int, table: TableRecord, name: str, steps: int) -> None:
     canvas.area(12, y, WIDTH - 24, 0.5)[:] = rgb("#ccd2d9")
     canvas.text(12, y + 8, _cut(name, 31), size=1.25)
-    about, skew = "" if _views.is_exact(table) else "~", _views.skew(table)
+    about, skew = "" if _views.is_exact(table) else "≈", _views.skew(table)
     share = _views.touched(table) / max(table.rows, 1)
     canvas.text(12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
     canvas.text(12, y + 28 + _LINE, f"{table.lookups:,} lookups", FAINT)
@@ -111,10 +111,11 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
     features = run.features().unique("feature", keep="first", maintain_order=True)
     lines: list[tuple[str, ...]] = []
     for line in features.drop_nulls("mean_length").head(_MOST_FEATURES).to_dicts():
-        about, repeats = "" if line["duplication_exact"] else "~", line["duplication"]
+        about, repeats = "" if line["duplication_exact"] else "≈", line["duplication"]
         lines.append(
             (
                 _cut(names.get(line["feature"], line["feature"]), 40),
+                f"{line['mean_batch_size']:,.0f}",
                 f"{line['mean_stride']:,.0f}",
                 f"{about}{line['mean_stride'] / repeats:,.0f}" if repeats else "-",
                 f"{about}{repeats:.2f}x" if repeats else "-",
@@ -125,8 +126,8 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
     first = "feature" + (
         f" ({len(lines)} of {len(features)})" if len(features) > len(lines) else ""
     )
-    header = (first, "mean stride", "if deduplicated", "duplication", "bag length", "empty bags")
-    return lines and [header, *lines]
+    header = ("batch", "mean stride", "if deduplicated", "duplication", "bag length", "empty bags")
+    return lines and [(first, *header), *lines]
 
 
 def picture(run: Run) -> bytes:
@@ -139,7 +140,7 @@ def picture(run: Run) -> bytes:
     y = 50 + len(tables) * _TABLE_HEIGHT
     canvas = Canvas(WIDTH, y + (len(features) + len(notes) + 1) * _LINE)
     canvas.text(12, 10, f"recviz   steps: {run.steps:,}   tables: {len(every):,}", size=1.25)
-    legend = "Colour is lookups per row per step, on a log scale; ~ marks an estimate. "
+    legend = "Colour is lookups per row per step, on a log scale; ≈ marks an estimate. "
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
     canvas.text(12, 30, legend if tables else "No steps were recorded.", FAINT)
     canvas.text(WIDTH - 12, 12, "Static picture: run the notebook to explore", FAINT, align=1)
@@ -150,7 +151,7 @@ def picture(run: Run) -> bytes:
         colour = INK if place else FAINT
         canvas.text(12, y + 8 + place * _LINE, name, colour)
         for column, number in enumerate(numbers):
-            canvas.text(366 + column * 140, y + 8 + place * _LINE, number, colour, align=1)
+            canvas.text(326 + column * 120, y + 8 + place * _LINE, number, colour, align=1)
     for place, note in enumerate(notes, start=len(features)):
         canvas.text(12, y + 10 + place * _LINE, note, _charts.RED)
     return canvas.png()

@@ -11,7 +11,7 @@ from plotly.subplots import make_subplots
 
 from recviz._names import listing, short_names
 from recviz.plots import _bins, _charts
-from recviz.plots._charts import CHARTS, QUANTILES, plain
+from recviz.plots._charts import CHARTS, plain
 from recviz.run import _views
 
 if TYPE_CHECKING:
@@ -28,10 +28,6 @@ def _titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
     remark = " ".join(filter(None, remarks))
     text = plain(title) + (f"<br><sup>{remark}</sup>" if remark else "")
     return figure.update_layout(title_text=text)
-
-
-def _finite(values: list[float]) -> np.ndarray:
-    return np.where(np.isfinite(values), values, np.nan)
 
 
 class Plots:
@@ -61,10 +57,14 @@ class Plots:
         grid = _bins.coarsen(_GRIDS[order](record, self._run.steps), _BANDS, _COLUMNS)
         x, y = grid.step_edges, grid.row_edges + (order == "popularity")
         hover = np.broadcast_arrays(grid.lookups, y[:-1, None], y[1:, None] - 1, x[:-1], x[1:] - 1)
+        rates = _bins.log_rate(grid)
+        low, high = _bins.colour_range(rates)
         figure = go.Figure(CHARTS[order]).update_traces(
             x=x,
             y=y,
-            z=_bins.log_rate(grid),
+            z=rates,
+            zmin=low,
+            zmax=high,
             customdata=np.stack(hover, axis=-1),
             meta=["" if grid.exact else "≈"],
         )
@@ -106,12 +106,13 @@ class Plots:
             hovertemplate="%{x:.1%} of bags are empty<extra></extra>",
         )
         figure.add_trace(bars, 1, 3)
-        figure.update_yaxes(type="category", autorange="reversed")
+        figure.update_yaxes(type="category", autorange="reversed", ticksuffix="   ")
         figure.update_layout(
             xaxis=CHARTS["strides"]["layout"]["xaxis"],
             xaxis2=CHARTS["lengths"]["layout"]["xaxis"],
             xaxis3={"title_text": "Empty bags", "range": [0, 1], "tickformat": ".0%"},
             yaxis_title_text="Feature",
+            legend_itemsizing="constant",
             height=max(320, 200 + 34 * len(names)),
         )
         sampled = not run.features()["duplication_exact"].all()
@@ -160,22 +161,15 @@ def _bubbles(features: dict[str, np.ndarray], things: str) -> go.Scatter:
         text=[f"{low:,}" if low == high else f"{low:,}–{high:,}" for *_, low, high in lines],
         customdata=[line[2:] for line in lines],
         mode="markers",
+        cliponaxis=False,
         marker={"size": [max(3, 22 * line[1] ** 0.5) for line in lines], "line_width": 0},
         hovertemplate=f"%{{text}}: %{{customdata[0]:,}} {things}",
     )
 
 
 def _bands(table: TableRecord) -> list[go.Scatter]:
-    return [
-        go.Scatter(
-            style,
-            x=[point.step for point in table.drift],
-            y=_finite([getattr(point, quantile) for point in table.drift]),
-            text=["" if point.exact else "≈" for point in table.drift],
-            mode="lines" if len(table.drift) > 1 else "markers",
-        )
-        for style, quantile in zip(CHARTS["bands"]["data"], QUANTILES, strict=True)
-    ]
+    pairs = zip(CHARTS["bands"]["data"], _charts.band_data(table.drift), strict=True)
+    return [go.Scatter(style, **data) for style, data in pairs]
 
 
 def _one_band(table: TableRecord, name: str, colour: str) -> list[go.Scatter]:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from recviz.plots import _bins
-from recviz.plots._charts import QUANTILES
+from recviz.plots._charts import band_data
 from recviz.run import _views
 from recviz.run._record import TableRecord
 
@@ -72,6 +72,7 @@ def _grid(grid: _views.Grid, detail: Detail) -> Json:
         "lookups": grid.lookups.ravel(),
         "rowEdges": grid.row_edges.tolist(),
         "stepEdges": grid.step_edges.tolist(),
+        "colours": _bins.colour_range(_bins.log_rate(grid)),
         "exact": grid.exact,
     }
 
@@ -95,11 +96,7 @@ def table_detail(table: TableRecord, steps: int, detail: Detail) -> Json:
         "hottest": _rows(_views.hottest(table, detail.listed_rows), detail.label_length),
         "moved": _rows(_views.most_moved(table, detail.listed_rows), detail.label_length),
         "sample": _rows(_views.typical(table, detail.sampled_rows), detail.label_length // 2),
-        "drift": {
-            "step": [point.step for point in points],
-            "exact": [point.exact for point in points],
-            "quantiles": [[number(getattr(point, q)) for point in points] for q in QUANTILES],
-        },
+        "bands": [{**trace, "y": list(map(number, trace["y"]))} for trace in band_data(points)],
     }
 
 

@@ -77,12 +77,13 @@ class Feed:
         return tracker is None or not tracker._attached or tracker._version != self._version
 
     def _watch(self) -> None:
-        seen, changed_at, looks = self._version, monotonic(), list[float]()
+        seen: int | None = self._version
+        changed_at, looks = monotonic(), list[float]()
         while not self._closed.wait(GAP):
             version = getattr(self._tracker(), "_version", None)
             now = monotonic()
             if version != seen:
-                seen, changed_at, looks = version, now, list(_LOOKS)  # type: ignore[assignment]
+                seen, changed_at, looks = version, now, list(_LOOKS)
             # The overdraft lets a last frame through at once, yet bounds what slow steps cost.
             paused = looks and now >= max(changed_at + looks[0], self._pace.due(overdraft=CREDIT))
             if paused or not getattr(self._tracker(), "_attached", False):
@@ -109,6 +110,8 @@ class Feed:
                 self.outputs.repaint(run)
         except Exception as error:
             tracker._fault(error)
+            # Reporting changes the version, which must not set off another try.
+            self._owed, version = None, tracker._version
         self._version = version
         self._pace.spend(start, monotonic())
         if not attached:

@@ -99,7 +99,7 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
         }
 
     def feature_entry(line: Json, detail: Detail | None) -> Json:
-        name = line["feature"]
+        name: str = line["feature"]
         pairs = strides.get(name), distinct.get(name), lengths.get(name)
         return {
             **_content.feature_line(line, short.get(name, name), index_of[line["table"]]),
