@@ -10,18 +10,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recviz._errors import RecvizWarning
+    from recviz.capture._delta._modes import TrackingMode
+    from recviz.capture._delta._tracker import ModelDeltaTracker
+    from recviz.capture._delta._windows import DeltaRows
     from recviz.capture._tracker import Tracker, track
     from recviz.run._run import Run
     from recviz.widgets._show import show
 
 __version__ = "0.1.0"
-__all__ = ["RecvizWarning", "Run", "Tracker", "show", "track"]
+__all__ = [
+    "DeltaRows",
+    "ModelDeltaTracker",
+    "RecvizWarning",
+    "Run",
+    "Tracker",
+    "TrackingMode",
+    "show",
+    "track",
+]
 
 # Loaded on first use, so that importing recviz costs nothing and needs no torch.
 _HOMES = {
+    "DeltaRows": "recviz.capture._delta._windows",
+    "ModelDeltaTracker": "recviz.capture._delta._tracker",
     "RecvizWarning": "recviz._errors",
     "Run": "recviz.run._run",
     "Tracker": "recviz.capture._tracker",
+    "TrackingMode": "recviz.capture._delta._modes",
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }

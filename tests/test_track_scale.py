@@ -1,7 +1,5 @@
 """Large tables, long runs and short memory; and the summaries that keep frames bounded."""
 
-import gc
-import types
 from collections import Counter
 
 import numpy as np
@@ -21,25 +19,6 @@ pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 def vast(rows, dim=2):
     """A real table whose rows all share one row's memory."""
     return nn.Embedding.from_pretrained(torch.ones(1, dim).expand(rows, dim))
-
-
-def bytes_held(root):
-    """The bytes of every array that `root` reaches, other than a model's."""
-    arrays, seen, queue = {}, set(), [root]
-    while queue:
-        item = queue.pop()
-        if id(item) in seen or isinstance(
-            item, (type, types.ModuleType, types.FunctionType, nn.Module)
-        ):
-            continue
-        seen.add(id(item))
-        if isinstance(item, torch.Tensor):
-            arrays[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-        elif isinstance(item, np.ndarray):
-            arrays[id(item)] = item.nbytes
-        else:
-            queue += gc.get_referents(item)
-    return sum(arrays.values())
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -77,7 +56,7 @@ def test_a_billion_rows_are_exact_and_cost_what_is_touched():
         run.tables()["exact"].all()
         and run.rows("embedding")["drift"].to_list().count(0) == run.tables()["touched"][0]
     )
-    assert bytes_held(tracker) < 5e6
+    assert zoo.bytes_held(tracker) < 5e6
 
 
 @pytest.mark.parametrize("rows", [200_000, 10**9])
@@ -87,7 +66,7 @@ def test_past_memory_rows_are_sampled_and_it_says_so(rows):
     fed = torch.randint(0, rows, (60, 5000))
     for ids in fed:
         model(ids)
-        assert bytes_held(tracker) < 2e6
+        assert zoo.bytes_held(tracker) < 2e6
     run, truth = tracker.snapshot(), Counter(fed.flatten().tolist())
     line = run.tables().row(0, named=True)
     assert not line["exact"] and 0.02 < line["row_sample"] < 1
@@ -123,7 +102,7 @@ def test_memory_stays_flat_and_history_coarsens():
         model(ids)
         if step in (2000, 12_000):
             run = tracker.snapshot()
-            held.append(bytes_held(tracker))
+            held.append(zoo.bytes_held(tracker))
     assert held[1] < 1.2 * held[0]
     assert run.drift().height <= 129
     grid = _views.grid_by_row(run._table("embedding"), run.steps)

@@ -24,30 +24,35 @@ def in_range(ids: Tensor, rows: int) -> Tensor:
 
 
 class FirstValues:
-    """What `read(rows)` gave for each row just before its first lookup."""
+    """What `read(rows)` gave for each row just before its first lookup, or its `last`."""
 
     def __init__(
-        self, rows: int, read: Callable[[Tensor], Tensor], new_store: Callable[[Tensor], RowStore]
+        self,
+        rows: int,
+        read: Callable[[Tensor], Tensor],
+        new_store: Callable[[Tensor], RowStore],
+        last: bool = False,
     ) -> None:
         """`new_store(empty)` makes a store whose column `value` is like the tensor `empty`."""
         self._rows = rows
         self._read = read
         self._new_store = new_store
+        self._last = last
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self.store: RowStore | None = None
 
     def before_lookup(self, ids: Tensor) -> int:
         """Keep the values of new rows. Returns the bytes that now wait for `settle`."""
-        if ids.device.type == "cpu":
-            self.settle()
-            self._keep(in_range(ids, self._rows), None)
-            return 0
-        return self.queue(ids)
+        if not ids.is_cpu:
+            return self.queue(ids)
+        self.settle()
+        self._keep(in_range(ids, self._rows), None)
+        return 0
 
-    def queue(self, ids: Tensor) -> int:
-        """Read every id's row: asking which are new would stall an accelerator."""
+    def queue(self, ids: Tensor, values: Tensor | None = None) -> int:
+        """Hold a value for every id: asking which are new would stall an accelerator."""
         ids = ids.to(torch.int64, copy=True)
-        values = self._read(ids.clamp(0, self._rows - 1))
+        values = self._read(ids.clamp(0, self._rows - 1)) if values is None else values
         self._waiting.append((ids, values))
         return ids.nbytes + values.nbytes
 
@@ -60,15 +65,23 @@ class FirstValues:
 
     def _keep(self, rows: Tensor, values: Tensor | None) -> None:
         if self.store is None:
-            self.store = self._new_store(self._read(rows[:0]))
+            self.store = self._new_store(
+                self._read(rows[:0]) if values is None else values[:0].clone()
+            )
         store = self.store
         slots, arrivals, added = store.admit(rows.to(store.device))
-        if not len(arrivals):
+        into: Tensor | slice = added
+        if self._last:
+            into, values = slots, self._read(rows) if values is None else values
+        elif not len(arrivals):
             return
-        if values is None:
-            values, into = self._read(store["row"][added]), added
+        elif values is None:
+            values = self._read(store["row"][added])
         else:
-            values, into = values[arrivals.to(values.device)], slots[arrivals]  # type: ignore[assignment]
+            firsts = arrivals.new_zeros(added.stop - added.start).scatter_reduce_(
+                0, slots[arrivals].long() - added.start, arrivals, "amin", include_self=False
+            )
+            values = values[firsts.to(values.device)]
         store.widen("value", values.dtype)
         column = store["value"]
         column[into] = values.to(column)

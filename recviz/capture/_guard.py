@@ -43,6 +43,14 @@ def bookkeeping() -> Iterator[None]:
         yield
 
 
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of ranks. Asks no other process."""
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
 def warn(text: str) -> None:
     """Warn without raising, even where warnings are errors."""
     try:

@@ -222,6 +222,18 @@ class _Switch(Hook):
         self._action(*output)
 
 
+class _OutputHook(Hook):
+    """Hands a module's output to `action`. Compiled code has no output to hand over."""
+
+    @_never_compiled_alone
+    def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self.run(self._action, extra)
+
+    def _deliver(self, call: Call | None) -> None:
+        pass
+
+
 class Wiring:
     """All the hooks that one tracker has on a model."""
 
@@ -254,6 +266,11 @@ class Wiring:
     ) -> None:
         """Call `enter` before the module's other hooks, and `leave` after it, even if it raises."""
         self._around(module, Hook(enter, self._fail), Hook(leave, self._fail), first=True)
+
+    def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
+        """Call `action` with the module's output, in eager code."""
+        hook = _OutputHook(action, self._fail)
+        self._handles.append(module.register_forward_hook(hook, prepend=True))
 
     def _around(self, module: nn.Module, before: Hook, after: Hook, first: bool = False) -> None:
         self._handles += [

@@ -7,14 +7,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from recviz.capture._adapters import discover, replaced, unwrap
 from recviz.capture._adapters._base import Call, Source
 from recviz.capture._adapters._torch import PlainSource
 from recviz.capture._clock import Clock
-from recviz.capture._guard import Notes, bookkeeping
+from recviz.capture._guard import Notes, bookkeeping, world
 from recviz.capture._hooks import Wiring
 from recviz.capture._labels import read_labels
 from recviz.capture._state import State
@@ -55,10 +54,7 @@ class Recorder:
             self._wiring.bracket(root, self._enter, self._clock.leave)
 
     def _note_rank(self) -> int:
-        distributed = torch.distributed
-        if not distributed.is_available() or not distributed.is_initialized():
-            return 0
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        rank, ranks = world()
         if ranks > 1:
             self._notes.add(
                 f"This is rank {rank} of {ranks} alone: its own batches, and the lookups and "

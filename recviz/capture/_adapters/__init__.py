@@ -94,7 +94,7 @@ def _leave_out(found: Found, skip: Iterable[str]) -> None:
             if names.get(name) in found.tables:
                 found.tables.remove(names[name])
     for source in found.sources:
-        source.tables = [table for table in source.tables if table in found.tables]
+        source.keep(found.tables)
     found.sources = [source for source in found.sources if source.tables]
 
 
@@ -107,6 +107,11 @@ def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
         )
     found = _survey(model)
     had_any = bool(found.tables or found.unsupported)
+    for source in found.sources:
+        if source.describes_features and source.covered_by is None:
+            for feature, tables in source.features().items():
+                fed = found.feeds.setdefault(feature, [])
+                fed += [table for table in tables if table not in fed]
     _leave_out(found, skip)
     if found.tables:
         return found

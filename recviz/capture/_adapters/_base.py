@@ -26,6 +26,15 @@ class Table:
     Methods take local rows, counted from `first_row`.
     """
 
+    # Whether a lookup can lead to an update at all.
+    trains = True
+    # Whether a lookup itself rewrites rows, as `max_norm` does.
+    rewrites = False
+    # Whether an out-of-range id reads and trains local row 0, where other modules raise.
+    redirects = False
+    # Whether every rank of a sharded model holds all of it.
+    replicated = False
+
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
         self.aliases: list[str] = []
@@ -33,6 +42,8 @@ class Table:
         self.dim = dim
         self.first_row = 0
         self.held = rows
+        # The [start, stop) of each of the `parts`' columns.
+        self.columns = [(0, dim)]
 
     def parts(self) -> list[Tensor]:
         """The live storage, one [held, columns] view per column shard. May raise Unreadable."""
@@ -46,6 +57,24 @@ class Table:
     def decode(self, stored: Tensor) -> Tensor:
         """The values of rows from `read`, in float32 or wider."""
         return stored.to(torch.promote_types(stored.dtype, torch.float32))
+
+    def parameter(self) -> Tensor | None:
+        """What gets the gradient, if an optimizer applies it later and not during backward."""
+        return None
+
+    def gradient_rows(self, gradient: Tensor) -> Tensor:
+        """The rows for which the `parameter`'s gradient is not zero."""
+        if gradient.is_sparse:
+            return gradient._indices()[0]
+        return gradient.ne(0).any(dim=1).nonzero().squeeze(1)
+
+    def optimizer(self) -> str | None:
+        """FBGEMM's name for the fused optimizer, if there is one."""
+        return None
+
+    def momenta(self) -> list[Tensor]:
+        """The fused optimizer's first state for each of the `parts`: [held] or [held, columns]."""
+        raise NotImplementedError
 
 
 class Call(NamedTuple):
@@ -107,6 +136,15 @@ class Source:
         """The call, or None if the module itself will reject it. Dynamo traces this."""
         raise NotImplementedError
 
+    def keep(self, tables: Sequence[Table]) -> None:
+        """Stop routing ids to any table but these."""
+        self.tables = [table for table in self.tables if table in tables]
+        self._routes.clear()
+
+    def outputs(self, output: Any) -> list[Any]:
+        """The looked-up values in what the module returned."""
+        return [output]
+
     def routes(self, keys: tuple[str, ...]) -> list[Route]:
         """The routes of the keys that feed a table in `tables`."""
         routes = self._routes.get(keys)
@@ -141,6 +179,8 @@ class Found:
     sources: list[Source] = field(default_factory=list)
     # Modules that an adapter took, by name; their children need no second look.
     modules: dict[str, nn.Module] = field(default_factory=dict)
+    # The tables that each feature feeds, skipped ones too.
+    feeds: dict[str, list[Table]] = field(default_factory=dict)
     # Modules with tables that cannot be followed, by name, with the reason.
     unsupported: dict[str, str] = field(default_factory=dict)
 

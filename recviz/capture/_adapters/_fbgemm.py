@@ -45,14 +45,20 @@ class Kernel:
         self._stores = [name for name in _STORES if hasattr(module, name)]
         self._addresses: list[int] = []
         self._views: list[Tensor] = []
+        self._momenta: list[Tensor] = []
 
     def view(self, index: int) -> Tensor:
         module = self.module
         addresses = [getattr(module, name).data_ptr() for name in self._stores]
         if addresses != self._addresses:
-            self._views = self._split()
+            self._views, self._momenta = self._split(), []
             self._addresses = addresses
         return self._views[index]
+
+    def momentum(self, index: int) -> Tensor:
+        self.view(index)
+        self._momenta = self._momenta or [s[0] for s in self.module.split_optimizer_states()]
+        return self._momenta[index]
 
     def _split(self) -> list[Tensor]:
         module = self.module
@@ -72,9 +78,27 @@ class Kernel:
 class KernelTable(Table):
     """A float table in training kernels: `shards` lists (kernel, index) in column order."""
 
+    redirects = True
+
     def __init__(self, name: str, rows: int, dim: int, shards: list[tuple[Kernel, int]]) -> None:
         super().__init__(name, rows, dim)
         self.shards = shards
+
+    def parameter(self) -> Tensor | None:
+        module = self.shards[0][0].module if self.shards else None
+        return module.weights if module is not None and isinstance(module, DenseKernel) else None
+
+    def gradient_rows(self, gradient: Tensor) -> Tensor:
+        part, (kernel, index) = self.parts()[0], self.shards[0]
+        start = kernel.module.weights_physical_offsets[index]
+        return super().gradient_rows(gradient[start : start + part.numel()].view(part.shape))
+
+    def optimizer(self) -> str | None:
+        fused = getattr(self.shards[0][0].module, "optimizer", None) if self.shards else None
+        return None if fused is None else str(fused.value)
+
+    def momenta(self) -> list[Tensor]:
+        return [kernel.momentum(index) for kernel, index in self.shards]
 
     def parts(self) -> list[Tensor]:
         if not self.shards:
@@ -84,6 +108,8 @@ class KernelTable(Table):
 
 class PackedTable(KernelTable):
     """A table of the inference kernel, stored as bytes. If pruned, it keeps its original rows."""
+
+    trains = redirects = False
 
     def __init__(self, name: str, kernel: Kernel, index: int, rows: int = 0) -> None:
         module = kernel.module

@@ -39,6 +39,8 @@ class ShardSource(BatchSource):
 
 
 class ServedTable(Table):
+    trains = False
+
     def parts(self) -> list[Any]:
         raise Unreadable("it is quantized and sharded for inference")
 
@@ -59,10 +61,10 @@ def _adapt_training(place: Place, found: Found) -> None:
     kernels = {op: Kernel(op._emb_module) for lookup in lookups for op in lookup._emb_modules}
     held = [(shard, op, i) for op in kernels for i, shard in enumerate(op.config.embedding_tables)]
     for table in tables.values():
-        table.held = 0
+        table.held, table.columns = 0, []
     routes: dict[Any, list[Route]] = {}
     for shard, op, index in sorted(held, key=lambda entry: _offsets(entry[0])[1]):
-        table, first_row = tables[shard.name], _offsets(shard)[0]
+        table, (first_row, first_column) = tables[shard.name], _offsets(shard)
         if not table.shards:
             # Further column shards get the same ids again, so only the first is watched.
             table.first_row, table.held = first_row, shard.local_rows
@@ -73,6 +75,8 @@ def _adapt_training(place: Place, found: Found) -> None:
         elif first_row != table.first_row:
             raise Unsupported(f"this rank holds several row ranges of {shard.name!r}")
         table.shards.append((kernels[op], index))
+        table.columns.append((first_column, first_column + shard.local_cols))
+        table.replicated = shard.local_metadata is None
 
     # Feature-processed and managed-collision wrappers drive the collection without calling it.
     parent = place.parent

@@ -40,6 +40,10 @@ class ModuleTable(Table):
         whole = weight is not None and weight.dim() == 2 and weight.numel() > 0
         super().__init__(name, *(weight.shape if weight is not None and whole else stated))
         self.module = module
+        self.rewrites = module.max_norm is not None
+
+    def parameter(self) -> Tensor | None:
+        return _weight(self.module)
 
     def parts(self) -> list[Tensor]:
         weight = _weight(self.module)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensordict import TensorDict
-from torch import nn
+from torch import Tensor, nn
 from torchrec.modules import embedding_modules as plain
 from torchrec.modules import fused_embedding_modules as fused
 from torchrec.quant import embedding_modules as quantized
@@ -82,6 +82,10 @@ class BatchSource(Source):
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         return read_batch(args[0] if args else kwargs.get("features"), self._owner.training)
+
+    def outputs(self, output: Any) -> list[Any]:
+        jagged = output.values() if isinstance(output, dict) else [output]
+        return [part if isinstance(part, Tensor) else part.values() for part in jagged]
 
 
 def feeds_of(configs: Iterable[Any], tables: Mapping[str, Table]) -> dict[str, list[Table]]:

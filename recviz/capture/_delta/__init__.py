@@ -1,0 +1,1 @@
+"""The delta tracker: which rows changed since each consumer last asked."""
