@@ -23,6 +23,16 @@ def stored_bytes(table: Table) -> int:
         return 0
 
 
+def row_bytes(table: Table) -> int:
+    """Of a whole row, whichever of its columns this rank holds."""
+    columns = sum(stop - start for start, stop in table.columns)
+    try:
+        held = sum(part.shape[1] * part.element_size() for part in table.parts())
+    except Unreadable:
+        return 4 * table.dim
+    return held * table.dim // max(columns, 1)
+
+
 def point(step: int, distance: np.ndarray, exact: bool) -> DriftPoint | None:
     if not len(distance):
         return None

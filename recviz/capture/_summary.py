@@ -11,7 +11,7 @@ from torch import Tensor
 from recviz._names import listing
 from recviz.capture._adapters._base import Table
 from recviz.capture._counts import TableCounts
-from recviz.capture._drift import TableDrift, point
+from recviz.capture._drift import TableDrift, point, row_bytes
 from recviz.capture._rows import sort, where
 from recviz.capture._state import State
 from recviz.run._record import FeatureRecord, Labels, RowLines, RunRecord, TableRecord, Trail
@@ -81,6 +81,7 @@ def _table(
         aliases=tuple(table.aliases),
         rows=table.rows,
         dim=table.dim,
+        row_bytes=row_bytes(table),
         lookups=counts.lookups,
         eval_lookups=counts.eval_lookups,
         out_of_range=counts.out_of_range,

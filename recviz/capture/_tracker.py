@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from recviz.capture._budget import parse_bytes
+from recviz._sizes import parse_bytes
 from recviz.capture._guard import Notes
 from recviz.capture._recorder import Recorder
 from recviz.run._record import RunRecord

@@ -65,6 +65,8 @@ class TableRecord:
     aliases: tuple[str, ...]
     rows: int
     dim: int
+    # As stored; 4 * dim where the weights cannot be read.
+    row_bytes: int
     # Training and evaluation together; neither padding nor out-of-range ids.
     lookups: int
     eval_lookups: int
