@@ -40,7 +40,7 @@ _HOMES = {
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }
-_SUBPACKAGES = ("sparse",)
+_SUBPACKAGES = ("deploy", "sparse")
 
 
 def __getattr__(name: str) -> Any:
