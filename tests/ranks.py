@@ -1,0 +1,112 @@
+"""Runs a function or a script on several gloo ranks, over loopback.
+
+Starting ranks costs seconds, so put many checks in one launch. With `each`, one failing check
+does not hide the others:
+
+    def work(folder):
+        return ranks.each({"table": partial(check, "table"), "row": partial(check, "row")})
+
+    results = ranks.run(work, tmp_path)    # what each rank returned
+    ranks.outcome(results, "row")          # that check's value on each rank; fails if it raised
+"""
+
+import inspect
+import os
+import pickle
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+
+PATIENCE = 600
+
+
+def run(target, *args, ranks=2):
+    """Call a module-level function, or run the script at a path, inside a process group.
+
+    Returns each rank's result. A script gets `args` as its command line.
+    """
+    script = not callable(target)
+    path = Path(target if script else inspect.getfile(target)).resolve()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(
+            pickle.dumps((path, None if script else target.__name__, args))
+        )
+        processes = [_start(folder, rank, ranks) for rank in range(ranks)]
+        deadline = time.monotonic() + PATIENCE
+        try:
+            # A rank that fails leaves the others waiting in a collective.
+            while None in (codes := [p.poll() for p in processes]) and not any(codes):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        assert codes == [0] * ranks, "\n".join(
+            f"--- rank {rank}, exit status {code}\n{(folder / f'{rank}.log').read_text()[-6000:]}"
+            for rank, code in enumerate(codes)
+        )
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
+
+
+def each(checks):
+    """Call every function of a dict, keeping its value or its traceback."""
+    results = {}
+    for name, check in checks.items():
+        try:
+            results[name] = (check(), None)
+        except BaseException:  # What `pytest.raises` raises is no Exception.
+            results[name] = (None, traceback.format_exc())
+            print(results[name][1], flush=True)
+    return results
+
+
+def outcome(results, name):
+    """Each rank's value for one check of `each`."""
+    failures = [f"rank {rank}: {r[name][1]}" for rank, r in enumerate(results) if r[name][1]]
+    assert not failures, "\n".join(failures)
+    return [result[name][0] for result in results]
+
+
+def _start(folder, rank, ranks):
+    environment = {
+        **os.environ,
+        **{"RANK": str(rank), "LOCAL_RANK": str(rank)},
+        **{"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)},
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "OMP_NUM_THREADS": "1",
+    }
+    with (folder / f"{rank}.log").open("w") as log:
+        command = [sys.executable, __file__, str(folder)]
+        return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+
+def _be_a_rank(folder, rank, ranks):
+    import torch.distributed as dist
+
+    path, function, args = pickle.loads((folder / "job").read_bytes())
+    sys.path.insert(0, str(path.parent))
+    work = function and getattr(import_module(path.stem), function)
+    store, timeout = (folder / "store").as_uri(), timedelta(seconds=PATIENCE / 4)
+    dist.init_process_group("gloo", store, timeout, world_size=ranks, rank=rank)
+    result = None
+    if work:
+        result = work(*args)
+    else:
+        sys.argv = [str(path), *map(str, args)]
+        runpy.run_path(str(path), run_name="__main__")
+    (folder / f"{rank}.result").write_bytes(pickle.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
