@@ -3,12 +3,37 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from recviz.deploy._export import export, register_processor, restore
+    from recviz.deploy._stream._directory import compact
+    from recviz.deploy._stream._format import StreamError
+    from recviz.deploy._stream._publisher import Published, Publisher
+    from recviz.deploy._stream._subscriber import Subscriber
+
+__all__ = [
+    "Published",
+    "Publisher",
+    "StreamError",
+    "Subscriber",
+    "compact",
+    "export",
+    "register_processor",
+    "restore",
+]
 
 # Loaded on first use, so that streaming a plain PyTorch model needs no TorchRec.
-_HOMES: dict[str, str] = {}
+_HOMES = {
+    "Published": "recviz.deploy._stream._publisher",
+    "Publisher": "recviz.deploy._stream._publisher",
+    "StreamError": "recviz.deploy._stream._format",
+    "Subscriber": "recviz.deploy._stream._subscriber",
+    "compact": "recviz.deploy._stream._directory",
+    "export": "recviz.deploy._export",
+    "register_processor": "recviz.deploy._export",
+    "restore": "recviz.deploy._export",
+}
 
 
 def __getattr__(name: str) -> Any:

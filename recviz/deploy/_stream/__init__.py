@@ -1,0 +1,1 @@
+"""Streams changed rows from a trainer to replicas, through a directory of numbered updates."""

@@ -1,0 +1,182 @@
+"""One update: its contents, and its bytes as a safetensors file. docs/streaming.md specifies it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+VERSION = 1
+# safetensors' own limit.
+_LONGEST_HEADER = 100_000_000
+MEND = "Restore the file, or have the trainer call publish(full=True)."
+
+
+class StreamError(RuntimeError):
+    """A stream cannot be read or continued. The replica and the stream are as they were."""
+
+
+class NewerFormat(StreamError):
+    pass
+
+
+class Shape(NamedTuple):
+    rows: int
+    dim: int
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.rows} × {self.dim} {self.dtype}"
+
+
+class Entry(NamedTuple):
+    """What a header says of one table. The checksums are of the whole table."""
+
+    shape: Shape
+    sent: int
+    before: int | None
+    after: int
+
+
+class Header(NamedTuple):
+    stream: str
+    # A compacted update stands for those from `first` to `number`.
+    first: int
+    number: int
+    tables: Mapping[str, Entry]
+
+    @property
+    def full(self) -> bool:
+        return all(entry.sent == entry.shape.rows for entry in self.tables.values())
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: entry.shape for name, entry in self.tables.items()}
+
+    @property
+    def before(self) -> dict[str, int | None]:
+        return {name: entry.before for name, entry in self.tables.items()}
+
+    @property
+    def after(self) -> dict[str, int]:
+        return {name: entry.after for name, entry in self.tables.items()}
+
+
+class Rows(NamedTuple):
+    """Rising int64 `ids`, and those rows as they are stored."""
+
+    ids: Tensor
+    values: Tensor
+
+
+class Update(NamedTuple):
+    header: Header
+    # Only the tables that have rows.
+    rows: Mapping[str, Rows]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for key in sorted(tensors):
+        digest.update(tensors[key].view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def encode(update: Update) -> bytes:
+    header, tensors = update.header, {}
+    for name, rows in update.rows.items():
+        tensors[f"{name}.rows"] = rows.values.contiguous()
+        if len(rows.ids) < header.tables[name].shape.rows:
+            tensors[f"{name}.ids"] = rows.ids.contiguous()
+    tables = {
+        name: {
+            **entry.shape._asdict(),
+            "sent": entry.sent,
+            "before": None if entry.before is None else f"{entry.before:016x}",
+            "after": f"{entry.after:016x}",
+        }
+        for name, entry in header.tables.items()
+    }
+    fields = {"version": VERSION, **header._asdict(), "tables": tables}
+    text = json.dumps(fields, separators=(",", ":"))
+    return safetensors.torch.save(tensors, {"recviz": text, "sha256": _digest(text, tensors)})
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise StreamError(f"{path} is missing. {MEND}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        raise StreamError(f"{path} is truncated or corrupted ({error}). {MEND}") from error
+
+
+def _read_start(file: BinaryIO, path: Path) -> tuple[Header, dict[str, str]]:
+    length = int.from_bytes(file.read(8), "little")
+    if not 0 < length <= min(_LONGEST_HEADER, os.fstat(file.fileno()).st_size - 8):
+        raise ValueError("it does not begin with a whole safetensors header")
+    metadata = json.loads(file.read(length)).get("__metadata__") or {}
+    if "recviz" not in metadata:
+        raise StreamError(f"{path} is foreign: no recviz Publisher wrote it. {MEND}")
+    fields = json.loads(metadata["recviz"])
+    if fields["version"] > VERSION:
+        raise NewerFormat(
+            f"{path} has format version {fields['version']}, and this recviz reads up to "
+            f"{VERSION}. Upgrade recviz."
+        )
+    tables = {
+        name: Entry(
+            Shape(int(table["rows"]), int(table["dim"]), table["dtype"]),
+            int(table["sent"]),
+            None if table["before"] is None else int(table["before"], 16),
+            int(table["after"], 16),
+        )
+        for name, table in fields["tables"].items()
+    }
+    header = Header(fields["stream"], int(fields["first"]), int(fields["number"]), tables)
+    if not 1 <= header.first <= header.number == int(path.stem):
+        raise StreamError(f"{path} is misnamed: it holds update {header.number}. {MEND}")
+    return header, metadata
+
+
+def read_header(path: Path) -> Header:
+    """Reads only the start of the file, so its checksum is not verified."""
+    with _reading(path) as file:
+        return _read_start(file, path)[0]
+
+
+def read_update(path: Path) -> Update:
+    with _reading(path) as file:
+        header, metadata = _read_start(file, path)
+        file.seek(0)
+        tensors = safetensors.torch.load(file.read())
+        if _digest(metadata["recviz"], tensors) != metadata["sha256"]:
+            raise ValueError("its contents do not match its SHA-256")
+        rows = {}
+        for name, (shape, sent, _, _) in header.tables.items():
+            if not sent:
+                continue
+            values = tensors[f"{name}.rows"]
+            ids = torch.arange(sent, device="cpu") if sent == shape.rows else tensors[f"{name}.ids"]
+            if (
+                (ids.shape, ids.dtype) != ((sent,), torch.int64)
+                or (values.shape, dtype_name(values.dtype)) != ((sent, shape.dim), shape.dtype)
+                or not (ids[0] >= 0 and ids[-1] < shape.rows and (ids[1:] > ids[:-1]).all())
+            ):
+                raise ValueError(f"the rows of {name!r} are not those that its header describes")
+            rows[name] = Rows(ids, values)
+        return Update(header, rows)

@@ -1,0 +1,301 @@
+"""`Publisher`."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recviz._sizes import parse_bytes
+from recviz.capture._guard import bookkeeping
+from recviz.deploy._stream import _directory
+from recviz.deploy._stream._format import Entry, Header, Rows, Shape, StreamError, Update
+from recviz.deploy._stream._mirror import Mirror, Witness, copies
+from recviz.deploy._stream._ranks import Ranks
+from recviz.deploy._stream._shards import Area, Shard, checksum, survey
+
+
+@dataclass(frozen=True)
+class Published:
+    """What one `publish` wrote. Rows are counted over all tables and ranks."""
+
+    number: int
+    path: Path
+    rows: int
+    bytes: int
+    """The size of the file."""
+    full_bytes: int
+    """The size of the streamed tables, which a checkpoint of them would take."""
+    saving: float
+    """`1 - bytes / full_bytes`. Slightly negative if nearly every row was sent."""
+    owed: int
+    """Changed rows that `top_k` left for later."""
+
+
+class _Changes(NamedTuple):
+    """One shard's changed global rows, with their squared distances if they are to be ranked."""
+
+    table: str
+    ids: Tensor
+    distances: Tensor | None
+
+
+def _choose(changes: Sequence[_Changes], top_k: int | None) -> tuple[Tensor, int]:
+    """One table's rows to send, and how many that leaves."""
+    ids, inverse = torch.cat([c.ids for c in changes]).unique(return_inverse=True)
+    distances = [c.distances for c in changes if c.distances is not None]
+    if top_k is None or not distances or len(ids) <= top_k:
+        return ids, 0
+    totals = distances[0].new_zeros(len(ids)).index_add_(0, inverse, torch.cat(distances))
+    furthest = totals.argsort(descending=True, stable=True)[:top_k]
+    return ids[furthest.sort().values], len(ids) - int(top_k)
+
+
+def _assemble(ids: Tensor, shape: Shape, pieces: Sequence[tuple[Area, Tensor]]) -> Rows:
+    if len(pieces) == 1:
+        return Rows(ids, pieces[0][1])
+    values = pieces[0][1].new_empty(len(ids), shape.dim)
+    for area, piece in pieces:
+        start = int(torch.searchsorted(ids, area.first_row))
+        columns = slice(area.first_column, area.first_column + area.columns)
+        values[start : start + len(piece), columns] = piece
+    return Rows(ids, values)
+
+
+class Publisher:
+    """Writes a model's changed embedding rows to a directory, for `Subscriber`s to apply.
+
+    Create it before training, while replicas have the same weights, or begin with
+    `publish(full=True)`. On an existing stream it resumes. Dense layers are not streamed.
+    For a sharded or DDP model, every rank must create it and call `publish` together.
+
+    Args:
+        model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
+        directory: The stream's own directory, which is created if need be. Only rank 0 uses it.
+        skip: Tables or modules to leave out, by any dotted part of their name.
+        memory: Host memory on each rank for the copies of tables that `top_k` compares with. Of a
+            table that does not fit, rows are copied as they are looked up.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        directory: str | os.PathLike[str],
+        *,
+        skip: Iterable[str] = (),
+        memory: str | int = "1GB",
+    ) -> None:
+        self._model: nn.Module | None = model
+        self._directory = Path(directory).absolute()
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._ranks = ranks = Ranks(model)
+        self._witness: Witness | None = None
+        self._mirrors: dict[Area, Mirror] = {}
+        # An update that may or may not have reached the directory, and this rank's rows of it.
+        self._attempt: tuple[Header, dict[Area, tuple[Tensor, Tensor, Tensor]]] | None = None
+        self._shapes, self._owned = ranks.divide(lambda: survey(model, self._skip))
+        self._stream, self._number, last = ranks.first(self._open)
+        try:
+            now = self._totals(ranks.each(lambda: self._reflect(model, memory)))
+        except BaseException:
+            self.detach()
+            raise
+        # What replicas hold after the last update; None if that update cannot be read.
+        self._state: Mapping[str, int | None] = now if self._number == 0 else last
+        # Mirrors of these tables say nothing of replicas until the tables have been sent whole.
+        self._unknown = {name for name in now if now[name] != self._state[name]}
+
+    def publish(self, top_k: int | None = None, *, full: bool = False) -> Published:
+        """Write the rows that differ from what replicas hold, as the next update.
+
+        If it raises, nothing is lost: a later call sends those rows.
+
+        Args:
+            top_k: Send only each table's `top_k` rows that are furthest, by L2 distance, from
+                what replicas hold. The rest stay owed.
+            full: Send every row, so that a replica with any weights can join.
+        """
+        ranks = self._ranks
+        if self._model is None:
+            raise RuntimeError("This Publisher is detached. Create another; it will resume.")
+        if len(set(ranks.each(lambda: self._arguments(top_k, full)))) > 1:
+            raise ValueError("The ranks gave `publish` different arguments. Give all the same.")
+        if ranks.first(self._attempt_landed):
+            ranks.each(self._commit)
+        whole = set(self._shapes) if full else self._unknown
+        shards: list[Shard] = []
+        changes: dict[str, list[_Changes]] = {}
+        for change in chain(*ranks.each(lambda: self._scan(shards, whole, top_k is not None))):
+            changes.setdefault(change.table, []).append(change)
+
+        ids: dict[str, Tensor] = {}
+        sending: dict[Area, tuple[Tensor, Tensor, Tensor]] = {}
+
+        def read() -> tuple[int, list[tuple[Area, int]]]:
+            owed, sums = 0, []
+            for name, shape in self._shapes.items():
+                if name in whole:
+                    ids[name] = torch.arange(shape.rows, device="cpu")
+                else:
+                    ids[name], left = _choose(changes[name], top_k)
+                    owed += left
+            for shard in shards:
+                area, held = shard.area, self._mirrors[shard.area].fingerprints
+                local = ids[area.table][shard.within(ids[area.table])] - area.first_row
+                values = shard.read(local)
+                # Hashed again, since another thread may have trained these rows since the scan.
+                fingerprints = shard.fingerprints(local, values)
+                sending[area] = (local, values, fingerprints)
+                sums.append((area, checksum(held, fingerprints, -held[local])))
+            return owed, sums
+
+        results = ranks.each(read)
+        after = self._totals(sums for _, sums in results)
+        tables = {
+            name: Entry(shape, len(ids[name]), self._state[name], after[name])
+            for name, shape in self._shapes.items()
+        }
+        header = Header(self._stream, self._number + 1, self._number + 1, tables)
+        pieces = ranks.gather(lambda: [(area, rows[1]) for area, rows in sending.items()])
+        self._attempt = (header, sending)
+        size = ranks.first(lambda: self._write(header, ids, chain(*pieces)))
+        ranks.each(self._commit)
+        self._attempt = None
+        total = sum(
+            s.rows * s.dim * getattr(torch, s.dtype).itemsize for s in header.shapes.values()
+        )
+        path, rows = _directory.path_of(self._directory, header.number), sum(map(len, ids.values()))
+        return Published(header.number, path, rows, size, total, 1 - size / total, results[0][0])
+
+    def detach(self) -> None:
+        """Remove any hooks, free the copies and let go of the model. Publishes nothing."""
+        if self._witness is not None:
+            self._witness.detach()
+        self._model = self._witness = self._attempt = None
+        self._mirrors = {}
+
+    def __enter__(self) -> Publisher:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A publisher kept on the model must not be copied or saved with it.
+        return type(None), ()
+
+    def _open(self) -> tuple[str, int, Mapping[str, int | None]]:
+        """The stream's id, its last number, and its checksums after that."""
+        directory = self._directory
+        directory.mkdir(parents=True, exist_ok=True)
+        numbers = _directory.numbers_in(directory)
+        oldest = _directory.first_readable(directory, numbers)
+        newest = _directory.first_readable(directory, reversed(numbers))
+        stream, last = uuid.uuid4().hex, max(numbers, default=0)
+        state: Mapping[str, int | None] = dict.fromkeys(self._shapes)
+        if newest is not None:
+            stream = (oldest or newest).stream
+            _directory.require_stream(directory, newest, stream)
+            for name in sorted({*newest.tables, *self._shapes}):
+                there, here = newest.shapes.get(name, "absent"), self._shapes.get(name, "absent")
+                if there != here:
+                    raise StreamError(
+                        f"{directory} holds another model's stream: {name!r} is {there} there and "
+                        f"{here} here. Give this model a directory of its own."
+                    )
+            if newest.number == last:
+                state = newest.after
+        _directory.sweep(directory, "publish")
+        return stream, last, state
+
+    def _reflect(self, model: nn.Module, memory: str | int) -> list[tuple[Area, int]]:
+        with torch.inference_mode(False):
+            shards = [shard for shard in survey(model, self._skip) if shard.area in self._owned]
+            copied = copies(shards, parse_bytes(memory, "memory"))
+            self._mirrors = {s.area: Mirror(s, s.area in copied) for s in shards}
+        large = {s.area.table for s in shards if s.area not in copied and not s.remaps}
+        self._witness = Witness(model, self._skip, large) if large else None
+        return [(area, checksum(mirror.fingerprints)) for area, mirror in self._mirrors.items()]
+
+    def _totals(self, sums: Iterable[Iterable[tuple[Area, int]]]) -> dict[str, int]:
+        totals = dict.fromkeys(self._shapes, 0)
+        for area, value in chain(*sums):
+            totals[area.table] = checksum(totals[area.table], value)
+        return totals
+
+    def _arguments(self, top_k: int | None, full: bool) -> tuple[int | None, bool]:
+        if top_k is not None and (not isinstance(top_k, Integral) or top_k < 0):
+            raise ValueError(f"top_k is {top_k!r}. Give a whole number of rows, 0 or more.")
+        if top_k is not None and full:
+            raise ValueError("full=True sends every row. Give it or top_k, not both.")
+        return top_k, bool(full)
+
+    def _attempt_landed(self) -> bool:
+        """Whether a `publish` that raised had written its update. Raises if another writer has."""
+        numbers = _directory.numbers_in(self._directory)
+        newest = _directory.first_readable(self._directory, reversed(numbers))
+        mine = None if self._attempt is None else self._attempt[0]
+        if newest is not None and newest.stream != self._stream:
+            raise _directory.second_publisher(_directory.path_of(self._directory, newest.number))
+        if mine and newest and (newest.number, newest.after) == (mine.number, mine.after):
+            return True
+        if numbers and numbers[-1] > self._number:
+            raise _directory.second_publisher(_directory.path_of(self._directory, numbers[-1]))
+        return False
+
+    def _scan(self, shards: list[Shard], whole: set[str], rank: bool) -> list[_Changes]:
+        """Fills `shards` with this rank's, and returns their changes."""
+        assert self._model is not None
+        self._attempt = None
+        found = survey(self._model, self._skip)
+        shards += [shard for shard in found if shard.area in self._owned]
+        if len(shards) < len(self._owned) or any(
+            shard.shape != self._shapes.get(shard.area.table) for shard in found
+        ):
+            raise StreamError(
+                "The model's tables were added to, resized, cast or sharded after this Publisher "
+                "was created. Create another: in a new directory, unless it was only sharded."
+            )
+        seen = {} if self._witness is None else self._witness.take(shards)
+        changed = []
+        for shard in shards:
+            mirror = self._mirrors[shard.area]
+            if shard.area.table not in whole or mirror.copy is None:
+                ids = mirror.changed(shard, seen.get(shard.area) if mirror.copy is None else None)
+                changed.append((shard, mirror, ids))
+        # Only now may ranking refuse: every mirror has taken what the witness saw.
+        return [
+            _Changes(
+                shard.area.table,
+                ids + shard.area.first_row,
+                mirror.squared_distances(shard, ids) if rank and not shard.remaps else None,
+            )
+            for shard, mirror, ids in changed
+            if shard.area.table not in whole
+        ]
+
+    def _write(
+        self, header: Header, ids: Mapping[str, Tensor], pieces: Iterable[tuple[Area, Tensor]]
+    ) -> int:
+        by_table: dict[str, list[tuple[Area, Tensor]]] = {}
+        for area, values in pieces:
+            if len(values):
+                by_table.setdefault(area.table, []).append((area, values))
+        rows = {t: _assemble(ids[t], self._shapes[t], some) for t, some in by_table.items()}
+        return _directory.write(self._directory, Update(header, rows))
+
+    def _commit(self) -> None:
+        assert self._attempt is not None
+        header, sent = self._attempt
+        with bookkeeping():
+            for area, rows in sent.items():
+                self._mirrors[area].accept(*rows)
+            self._number, self._state, self._unknown = header.number, header.after, set()

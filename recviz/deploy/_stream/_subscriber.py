@@ -1,0 +1,200 @@
+"""`Subscriber`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from recviz._names import listing
+from recviz.capture._guard import bookkeeping, warn
+from recviz.deploy._stream import _directory
+from recviz.deploy._stream._format import Header, Shape, StreamError, Update, read_header
+from recviz.deploy._stream._ranks import Ranks
+from recviz.deploy._stream._shards import Area, Shard, checksum, survey
+
+State = Mapping[str, int | None]
+
+
+def _agree(state: State, checksums: State) -> bool:
+    return all(value is not None and value == checksums.get(name) for name, value in state.items())
+
+
+def _totals(ranks: Iterable[Mapping[Area, int]]) -> State:
+    """Each table's checksum; None if ranks that hold the same area disagree."""
+    areas: dict[Area, set[int]] = {}
+    for sums in ranks:
+        for area, value in sums.items():
+            areas.setdefault(area, set()).add(value)
+    totals: dict[str, int | None] = {}
+    for area, values in areas.items():
+        total = totals.get(area.table, 0)
+        totals[area.table] = None if total is None or len(values) > 1 else checksum(total, *values)
+    return totals
+
+
+def _part(shard: Shard, update: Update) -> tuple[Tensor, Tensor]:
+    """The shard's local rows in the update, and their values."""
+    area, rows = shard.area, update.rows[shard.area.table]
+    held = shard.within(rows.ids)
+    columns = slice(area.first_column, area.first_column + area.columns)
+    return rows.ids[held] - area.first_row, rows.values[held, columns]
+
+
+class Subscriber:
+    """Applies a `Publisher`'s updates to a replica, however either is sharded.
+
+    It keeps no state on disk: the replica's own weights tell it where in the stream to go on.
+    For a sharded or DDP replica, every rank must call `poll` together.
+
+    Args:
+        replica: A model whose tables have the names, shapes and dtypes of the trainer's. It may
+            have only some of them.
+        directory: The stream's directory, which is only read, and only by rank 0.
+        skip: The replica's tables or modules to leave alone, by any dotted part of their name.
+    """
+
+    def __init__(
+        self, replica: nn.Module, directory: str | os.PathLike[str], *, skip: Iterable[str] = ()
+    ) -> None:
+        self._replica = replica
+        self._directory = Path(directory).absolute()
+        self._skip = [skip] if isinstance(skip, str) else list(skip)
+        self._ranks = Ranks(replica)
+        self._last: Header | None = None
+        self._warned = False
+        # With `max_norm`, serving rewrites rows, so the stream is followed in a copy.
+        self._copies: dict[Area, Tensor] = {}
+        self._ranks.each(self._copy_rewritten)
+
+    @property
+    def number(self) -> int:
+        """The update that the last `poll` left the replica at; 0 before it has found any."""
+        return 0 if self._last is None else self._last.number
+
+    def poll(self) -> int:
+        """Bring the replica up to the newest update. Returns how many updates it advanced by.
+
+        Everything is verified first: on a `StreamError` the replica is unchanged. Rows are
+        written in place, so do not run the replica from another thread meanwhile.
+        """
+        ranks, directory = self._ranks, self._directory
+        if not ranks.first(lambda: _directory.steadily(directory, self._has_news)):
+            return 0
+        found: list[Shard] = []
+
+        def find() -> list[Shard]:
+            found.extend(survey(self._replica, self._skip))
+            return found
+
+        shapes, _ = ranks.divide(find)
+        shards = [s._replace(live=self._copies.get(s.area, s.live)) for s in found]
+        sums = ranks.each(lambda: {s.area: checksum(s.fingerprints()) for s in shards})
+        start, update = ranks.first_of_large(
+            lambda: _directory.steadily(directory, lambda n: self._load(n, shapes, _totals(sums)))
+        )
+        reached = _totals(ranks.each(lambda: self._predict(shards, sums[ranks.rank], update)))
+        wrong = [name for name in shapes if reached[name] != update.header.tables[name].after]
+        if wrong:
+            raise StreamError(
+                f"The replica does not hold the weights that the updates up to "
+                f"{_directory.path_of(directory, update.header.number)} build on, in "
+                f"{listing(wrong)}: it began from other weights, or was changed since. Have the "
+                "trainer call publish(full=True), and poll again."
+            )
+        ranks.each(lambda: self._apply(found, update))
+        self._last = update.header
+        return update.header.number - start
+
+    def _copy_rewritten(self) -> None:
+        shards = survey(self._replica, self._skip)
+        self._copies = {shard.area: shard.live.clone() for shard in shards if shard.rewrites}
+
+    def _has_news(self, numbers: list[int]) -> bool:
+        if not numbers:
+            if not self._warned and not self._directory.is_dir():
+                self._warned = True
+                warn(
+                    f"There is no directory {self._directory}. Waiting for a Publisher to make it."
+                )
+            return False
+        if self._last is None or numbers[-1] > self._last.number:
+            return True
+        path = _directory.path_of(self._directory, numbers[-1])
+        newest = read_header(path)
+        _directory.require_stream(self._directory, newest, self._last.stream)
+        if (newest.number, newest.after) != (self._last.number, self._last.after):
+            raise StreamError(
+                f"The stream has gone back: it ends with {path}, which is not the update "
+                f"{self._last.number} that this replica applied. Have the trainer call "
+                "publish(full=True), and create a new Subscriber."
+            )
+        return False
+
+    def _load(
+        self, numbers: list[int], shapes: Mapping[str, Shape], state: State
+    ) -> tuple[int, Update]:
+        """The number that the replica is at, and one update that takes it to the newest."""
+        directory, start = self._directory, self.number
+        if not numbers or numbers[-1] <= start:
+            raise StreamError(f"Updates were deleted from {directory} as it was read. Poll again.")
+        newest = read_header(_directory.path_of(directory, numbers[-1]))
+        origin = self._last or _directory.first_readable(directory, numbers) or newest
+        _directory.require_stream(directory, newest, origin.stream)
+        self._require_tables(shapes, newest)
+        at_origin = origin.first == 1 and _agree(state, origin.before)
+        # A replica that is new to this Subscriber, or was reloaded, is found by its checksums.
+        located = _agree(state, self._last.after) if self._last else at_origin
+        since, chain = start if located else 0, []
+        for header in _directory.walk_back(directory, newest.number, since, origin.stream):
+            if not located and _agree(state, header.after):
+                start = header.number
+                break
+            chain.append(header)
+            if not located and _agree(state, header.before):
+                start = header.first - 1
+                break
+            if header.full:
+                break
+        return start, _directory.merge(directory, chain) if chain else Update(newest, {})
+
+    def _require_tables(self, shapes: Mapping[str, Shape], header: Header) -> None:
+        path, streamed = _directory.path_of(self._directory, header.number), header.shapes
+        for name, shape in shapes.items():
+            if name not in streamed:
+                raise StreamError(
+                    f"The replica's {name!r} is not in {path}, which has {listing(streamed)}. "
+                    f"Check the directory, or pass skip=[{name!r}] to leave that table as it is."
+                )
+            if shape != streamed[name]:
+                raise StreamError(
+                    f"{name!r} is {shape} in the replica and {streamed[name]} in {path}. "
+                    "Check the directory, or build the replica as the trainer was built."
+                )
+
+    def _predict(
+        self, shards: Sequence[Shard], sums: Mapping[Area, int], update: Update
+    ) -> dict[Area, int]:
+        """The checksums that applying the update would give."""
+        result = dict(sums)
+        for shard in shards:
+            if shard.area.table in update.rows:
+                ids, values = _part(shard, update)
+                new, old = shard.fingerprints(ids, values), shard.fingerprints(ids)
+                result[shard.area] = checksum(sums[shard.area], new, -old)
+        return result
+
+    def _apply(self, shards: Sequence[Shard], update: Update) -> None:
+        # Inference mode may write to tensors that were made in it, and to all others.
+        with bookkeeping(), torch.inference_mode():
+            for shard in shards:
+                target = self._copies.get(shard.area, shard.live)
+                if shard.area.table in update.rows:
+                    ids, values = _part(shard, update)
+                    for block in shard.blocks(len(ids)):
+                        target[ids[block].to(target.device)] = values[block].to(target.device)
+                if target is not shard.live:
+                    shard.live.copy_(target)
