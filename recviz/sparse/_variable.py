@@ -12,6 +12,7 @@ from torchrec import KeyedJaggedTensor
 
 from recviz._names import listing
 from recviz.sparse._equal import first_equal
+from recviz.sparse._stride import flat_lengths, inverse_by_key, keep_stride, require_kjt
 
 
 def dedup(
@@ -25,7 +26,8 @@ def dedup(
 
     Each of `groups` names features that share one inverse: two examples merge there only if all
     those features are equal. Other features are deduplicated alone. A batch that is variable
-    already is expanded first. Dtypes and device are kept, and `kjt` is left as it was.
+    already is expanded first. Dtypes and device are kept, and `kjt` is left as it was. The result
+    has been through `keep_stride`.
     """
     kjt = expand(kjt)
     keys, examples, weights = list(kjt.keys()), kjt.stride(), kjt.weights_or_none()
@@ -41,7 +43,7 @@ def dedup(
         columns = [kjt.values()] if weights is None else [kjt.values(), weights]
         first = first_equal(first, columns, group_of)
     kept = first == torch.arange(examples, device=first.device)
-    return _take(
+    variable = _take(
         kjt,
         lengths,
         kept.view(-1).nonzero().view(-1),
@@ -49,6 +51,7 @@ def dedup(
         stride_per_key_per_rank=kept.sum(1, keepdim=True).to("cpu", torch.int32),
         inverse_indices=(keys, (kept.cumsum(1) - 1).gather(1, first)),
     )
+    return keep_stride(variable)
 
 
 def expand(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
@@ -57,12 +60,8 @@ def expand(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
     Inverse indices are matched to features by name. An ordinary batch is returned as it is.
     Dtypes and device are kept, and `kjt` is left as it was.
     """
-    if not isinstance(kjt, KeyedJaggedTensor):
-        raise TypeError(
-            f"Expected a KeyedJaggedTensor, not {type(kjt).__name__}. "
-            "recviz.sparse.to_kjt makes one from a polars frame."
-        )
-    inverse = kjt.inverse_indices_or_none()
+    require_kjt(kjt)
+    inverse = inverse_by_key(kjt)
     if inverse is None and not kjt.variable_stride_per_key():
         return kjt
     keys, strides, lengths = list(kjt.keys()), kjt.stride_per_key(), _lengths(kjt)
@@ -77,13 +76,8 @@ def expand(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
         every_bag = torch.arange(len(lengths), device=device)
         return _take(kjt, lengths, every_bag, stride=strides[0] if keys else kjt.stride())
 
-    names, indices = inverse
-    if list(names) != keys:
-        if missing := [key for key in keys if key not in names]:
-            raise ValueError(f"inverse_indices needs a row for {listing(missing)}, and has none.")
-        indices = indices[[names.index(key) for key in keys]]
     bounds = torch.tensor([0, *accumulate(strides)], device=device).unsqueeze(1)
-    bags = indices.to(device) + bounds[:-1]
+    bags = inverse.to(device) + bounds[:-1]
     outside = ((bags < bounds[:-1]) | (bags >= bounds[1:])).any(1).tolist()
     if any(outside):
         feature = outside.index(True)
@@ -111,9 +105,7 @@ def _number_groups(keys: list[str], groups: Sequence[Sequence[str]]) -> list[int
 
 def _lengths(kjt: KeyedJaggedTensor) -> Tensor:
     """The batch's lengths, flat, once they are known to describe its values."""
-    lengths = kjt.lengths_or_none()
-    # Not kjt.lengths(), which would store a new tensor on the caller's batch.
-    lengths = kjt.offsets().diff() if lengths is None else lengths.reshape(-1)
+    lengths = flat_lengths(kjt)
     bags, ids = sum(kjt.stride_per_key()), int(lengths.sum())
     if len(lengths) != bags:
         raise ValueError(
