@@ -1,0 +1,65 @@
+"""From a model and example inputs to an ExportedProgram."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental import _config as shapes_config
+from torch.utils import _pytree as pytree
+from torchrec import KeyedJaggedTensor
+
+from recviz.deploy._export._inputs import as_example, is_batch
+from recviz.deploy._export._shadow import shadow
+
+
+def export(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+) -> ExportedProgram:
+    """Trace `model(*args, **kwargs)` with non-strict `torch.export`, a collection as one operator.
+
+    Each call of an EmbeddingBagCollection or FeatureProcessedEmbeddingBagCollection becomes one
+    `torch.ops.recviz.embedding_bag_collection`, which holds its configuration. Id counts, batch
+    size and deduplicated sizes are dynamic, as is every other size that the model leaves free.
+
+    The program shares the model's parameters, as any exported program does, and does not keep the
+    example inputs. Neither the model nor the inputs are changed. Raises ValueError, with the
+    reason, for a module that could not be restored: sharded, fused, quantized and the like.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export takes a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise TypeError("args is a tuple of the model's arguments. For one, write (batch,).")
+    traced = shadow(model)
+    inputs = pytree.tree_map(as_example, (tuple(args), dict(kwargs or {})), is_leaf=is_batch)
+    # Otherwise torch assumes that no dynamic size is 0 or 1, and freezes those that are.
+    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        program = torch.export.export(
+            traced,
+            *inputs,
+            dynamic_shapes=_free_sizes(inputs).dynamic_shapes(traced, *inputs),
+            strict=False,
+            # Guards would be checked only while the program has its example inputs.
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+    # torch saves these by pickling, and loading a pickled KJT takes weights_only=False.
+    program.example_inputs = None
+    return program
+
+
+def _free_sizes(inputs: Any) -> ShapesCollection:
+    sizes = ShapesCollection()
+    for item in pytree.tree_leaves(inputs, is_leaf=is_batch):
+        if isinstance(item, KeyedJaggedTensor):
+            inverse = item.inverse_indices_or_none()
+            for leaf in pytree.tree_leaves(item):
+                if leaf is not None and leaf is not item._stride_per_key_per_rank:
+                    sizes[leaf] = {1 if inverse and leaf is inverse[1] else 0: Dim.AUTO}
+        elif isinstance(item, Tensor):
+            # A later size of 1 is there to broadcast.
+            free = [dim for dim, size in enumerate(item.shape) if dim == 0 or size != 1]
+            sizes[item] = dict.fromkeys(free, Dim.AUTO)
+    return sizes
