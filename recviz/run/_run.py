@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from recviz._names import resolve
-from recviz.run import _features, _views
+from recviz.run import _features, _prune, _views
 from recviz.run._record import RunRecord, TableRecord
 from recviz.run._text import summary
 
@@ -110,6 +111,21 @@ class Run:
         """
         lines = [(t.name, *astuple(point)) for t in self._record.tables for point in t.drift]
         return pl.DataFrame(lines, schema=_DRIFT, orient="row")
+
+    def prune_plan(
+        self, keep: _prune.Keep | Mapping[str, _prune.Keep], by: str = "count"
+    ) -> _prune.PrunePlan:
+        """Choose the rows to keep, for `recviz.deploy`. Refuses counts that are not exact.
+
+        Args:
+            keep: A float is a share of each table's rows and an int a number of them, so 1.0 is
+                all and 1 is one. Text such as "10MB" is a budget for all tables together. A dict
+                gives any of these by table, and keeps the tables that it leaves out whole.
+            by: "count" (lookups, in training and evaluation), "recency" (the last step with one)
+                or "drift". Ties go to the row with more lookups, then to the lower row. Rows
+                never looked up come last.
+        """
+        return _prune.plan(self._record, keep, by)
 
     def _table(self, name: str) -> TableRecord:
         tables = {t.name: t for t in self._record.tables}
