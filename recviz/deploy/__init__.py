@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recviz.deploy._export import export, register_processor, restore
+    from recviz.deploy._prune._masked import masked
+    from recviz.deploy._prune._shrink import shrink
+    from recviz.deploy._prune._weights import load_pruned, save_pruned
     from recviz.deploy._stream._directory import compact
     from recviz.deploy._stream._format import StreamError
     from recviz.deploy._stream._publisher import Published, Publisher
@@ -19,8 +23,12 @@ __all__ = [
     "Subscriber",
     "compact",
     "export",
+    "load_pruned",
+    "masked",
     "register_processor",
     "restore",
+    "save_pruned",
+    "shrink",
 ]
 
 # Loaded on first use, so that streaming a plain PyTorch model needs no TorchRec.
@@ -31,9 +39,17 @@ _HOMES = {
     "Subscriber": "recviz.deploy._stream._subscriber",
     "compact": "recviz.deploy._stream._directory",
     "export": "recviz.deploy._export",
+    "load_pruned": "recviz.deploy._prune._weights",
+    "masked": "recviz.deploy._prune._masked",
     "register_processor": "recviz.deploy._export",
     "restore": "recviz.deploy._export",
+    "save_pruned": "recviz.deploy._prune._weights",
+    "shrink": "recviz.deploy._prune._shrink",
 }
+
+# torch.export.load needs the operator, and may be called before any of the names above is used.
+if sys.modules.get("torchrec") is not None:
+    import_module("recviz.deploy._export")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""Acting on a PrunePlan: try it in place, then serve smaller tables."""

@@ -1,0 +1,90 @@
+"""The file of a pruned model, as safetensors. docs/pruning.md specifies it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+VERSION = 1
+_KEY = "recviz.pruned"
+
+
+class Contents(NamedTuple):
+    # By `state_dict` key. A table has only its kept rows here.
+    state: dict[str, Tensor]
+    # Buffers that `state_dict` leaves out.
+    transient: dict[str, Tensor]
+    # By the same key, for each pruned table: its kept rows, and how many it had.
+    kept: dict[str, Tensor]
+    rows: dict[str, int]
+
+
+def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for key in sorted(tensors):
+        if tensors[key].numel():
+            digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write(path: Path, contents: Contents) -> None:
+    """The file appears whole or not at all. The tensors must be contiguous and unshared."""
+    tensors = {
+        f"{part}/{name}": tensor
+        for part in ("state", "transient", "kept")
+        for name, tensor in getattr(contents, part).items()
+    }
+    text = json.dumps({"version": VERSION, "rows": contents.rows})
+    data = safetensors.torch.save(tensors, {_KEY: text, "sha256": _digest(text, tensors)})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".pruned-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: Path) -> Contents:
+    """Raises ValueError unless the file is whole, ours and of a known version."""
+    mend = "Write it again with `save_pruned`."
+    path.open("rb").close()  # Python's errors name the path and the cause; safetensors' may not.
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if _KEY not in metadata:
+                raise ValueError(f"{path} holds no pruned model. Give a file from `save_pruned`.")
+            header = json.loads(metadata[_KEY])
+            if header["version"] > VERSION:
+                raise ValueError(
+                    f"{path} has format version {header['version']}, and this recviz reads up to "
+                    f"{VERSION}. Upgrade recviz."
+                )
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+        if _digest(metadata[_KEY], tensors) != metadata["sha256"]:
+            raise ValueError(f"{path} is corrupted: it does not match its SHA-256. {mend}")
+        contents = Contents({}, {}, {}, header["rows"])
+        parts = {"state": contents.state, "transient": contents.transient, "kept": contents.kept}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor
+        for name, rows in contents.rows.items():
+            kept = contents.kept[name]
+            sized = (kept.dtype, kept.shape) == (torch.int64, contents.state[name].shape[:1])
+            if not (sized and kept[0] >= 0 and kept[-1] < rows and (kept.diff() > 0).all()):
+                raise ValueError(f"{path} has no valid list of rows for {name!r}. {mend}")
+    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} is truncated, corrupted or foreign ({error}). {mend}") from error
+    return contents

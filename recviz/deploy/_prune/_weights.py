@@ -1,0 +1,165 @@
+"""Moves the kept rows and the dense layers from a trained model to a shrunk one."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from recviz._names import listing
+from recviz.capture._adapters import discover
+from recviz.capture._adapters._base import Table
+from recviz.capture._guard import bookkeeping, warn, world
+from recviz.deploy._prune import _format
+from recviz.deploy._prune._layout import divide, holds_tables, is_sharded
+from recviz.deploy._prune._masked import held_range, kept_rows, live_parts
+from recviz.deploy._prune._serving import slots_of
+
+if TYPE_CHECKING:
+    from recviz.run._prune import PrunePlan
+
+# Every served dtype keeps values, or their scale and bias, in fp16.
+_LARGEST = torch.finfo(torch.float16).max
+
+
+def _copy(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_meta or type(tensor.detach()) is not Tensor or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name!r} is on the meta device, distributed or sparse, so it cannot be saved. "
+            "Pass a model that holds it as an ordinary tensor."
+        )
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _collect(table: Table, rows: Tensor, spread: bool) -> Tensor | None:
+    """Those global rows' values. Of a table `spread` over ranks, only rank 0 gets them."""
+    start, local = held_range(table, rows)
+    parts = live_parts(table)
+    if not all(part.is_floating_point() for part in parts):
+        raise ValueError(f"{table.name!r} is quantized already. Pass the float model.")
+    pieces = [
+        (start, column, part.index_select(0, local.to(part.device)).cpu())
+        for (column, _), part in zip(table.columns, parts, strict=True)
+    ]
+    if spread:
+        rank, ranks = world()
+        gathered: list[Any] = [None] * ranks
+        dist.gather_object(pieces, None if rank else gathered)
+        if rank:
+            return None
+        pieces = [piece for some in gathered for piece in some]
+    values = pieces[0][2].new_empty(len(rows), table.dim)
+    for start, column, piece in pieces:
+        values[start : start + len(piece), column : column + piece.shape[1]] = piece
+    return values
+
+
+@torch.no_grad()
+def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str]) -> None:
+    """Write the rows that `plan` keeps, which rows they are, and every other parameter and buffer.
+
+    Rows are saved unquantized, so one file serves every `dtype` of `shrink`. The file is replaced
+    atomically. For a model sharded over several ranks, call this on all of them: rank 0 writes.
+    """
+    tables = discover(model).tables
+    kept = kept_rows(plan, tables)
+    layout = divide(model, holds_tables)
+    for place in layout.others:
+        if type(place.module).get_extra_state is not nn.Module.get_extra_state:
+            warn(f"The extra state of {place.path or 'the model'!r} is not saved. Set it yourself.")
+    contents = _format.Contents(
+        {name: _copy(name, tensor) for name, tensor in layout.dense.items()},
+        {name: _copy(name, tensor) for name, tensor in layout.transient.items()},
+        {},
+        {},
+    )
+    by_key = {f"{name}.weight": t for t in tables for name in (t.name, *t.aliases)}
+    for key, table in by_key.items():
+        if table in kept and not any(key.startswith(p.below("")) for p in layout.collections):
+            raise ValueError(
+                f"{table.name!r} is not in a collection that `shrink` can make smaller. Keep it "
+                "whole, by giving `prune_plan` a `keep` dict without it."
+            )
+    rank, ranks = world()
+    together = ranks > 1 and any(is_sharded(place.module) for place in layout.collections)
+    for key, table in by_key.items():
+        if any(key.startswith(place.below("")) for place in layout.collections):
+            rows = kept[table] if table in kept else torch.arange(table.rows)
+            if (values := _collect(table, rows, together)) is not None:
+                contents.state[key] = values
+            if table in kept:
+                contents.kept[key], contents.rows[key] = rows.clone(), table.rows
+    try:
+        if not together or rank == 0:
+            _format.write(Path(path), contents)
+    finally:
+        if together:
+            dist.barrier()
+
+
+def _shape(shape: tuple[int, ...], rows: int | None) -> str:
+    return f"{tuple(shape)}" + ("" if rows is None else f" pruned from {rows:,} rows")
+
+
+def _check_fit(path: Path, found: dict[str, str], wanted: dict[str, str]) -> None:
+    problems = [
+        f"{name!r} is {found[name]} in the file and {wanted[name]} in the model"
+        for name in wanted
+        if found.get(name, wanted[name]) != wanted[name]
+    ][:3]
+    for owner, own, other in (("file", found, wanted), ("model", wanted, found)):
+        if extra := [name for name in own if name not in other]:
+            problems.append(f"only the {owner} has {listing(extra)}")
+    if problems:
+        raise ValueError(
+            f"{path} was made for other shapes: {'; '.join(problems)}. Shrink the model that it "
+            "was saved from, with the same plan's `num_rows_post_pruning`. Nothing was loaded."
+        )
+
+
+def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Fill a model from `shrink` with a file from `save_pruned`: rows, remapping and dense layers.
+
+    Raises ValueError, with `served` as it was, if the file is damaged, foreign, newer or made for
+    other shapes. It may be called again with another file, though not while `served` is running.
+    """
+    path = Path(path)
+    layout = divide(served, slots_of) if isinstance(served, nn.Module) else None
+    if layout is None or not layout.collections:
+        raise TypeError("`load_pruned` fills a model from `shrink`, and this is not one.")
+    slots = {
+        place.below("embedding_bags", name, "weight"): slot
+        for place in layout.collections
+        for name, slot in slots_of(place.module).items()
+    }
+    state, transient, kept, rows = _format.read(path)
+    wanted = {name: _shape(tensor.shape, None) for name, tensor in layout.dense.items()}
+    for name, slot in slots.items():
+        wanted[name] = _shape(slot.shape, None if slot.remapping is None else slot.rows)
+    found = {name: _shape(tensor.shape, rows.get(name)) for name, tensor in state.items()}
+    targets = dict(layout.dense)
+    for name, tensor in layout.transient.items():
+        # Such a buffer is often a cache, which need not match unless the model has no values.
+        fits = name in transient and transient[name].shape == tensor.shape
+        if fits or getattr(tensor, "_recviz_blank", False):
+            targets[name], wanted[name] = tensor, _shape(tensor.shape, None)
+            if name in transient:
+                state[name], found[name] = transient[name], _shape(transient[name].shape, None)
+    _check_fit(path, found, wanted)
+    stored = {}
+    for name, slot in slots.items():
+        if not state[name].abs().max().item() <= _LARGEST:
+            raise ValueError(
+                f"{name!r} in {path} has NaN or values beyond ±{_LARGEST:,.0f}, which cannot be "
+                "quantized. Repair those rows and save again. Nothing was loaded."
+            )
+        stored[name] = slot.quantize(state[name])
+    with bookkeeping():
+        for name, tensor in targets.items():
+            tensor.copy_(state[name])
+        for name, slot in slots.items():
+            slot.fill(stored[name], kept.get(name))

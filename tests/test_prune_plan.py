@@ -1,0 +1,177 @@
+"""Plans, against a plain-Python ranking of the lookups that were made."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import recviz
+
+ROWS = {"a": 30, "b": 12, "idle": 5}
+DIMS = {"a": 2, "b": 8, "idle": 2}
+
+
+def recorded(seed=0):
+    """A Run, and for each ranking and table the merit of every row looked up."""
+    rng = random.Random(seed)
+    model = nn.ModuleDict({name: nn.Embedding(ROWS[name], DIMS[name]) for name in ROWS})
+    before = {name: model[name].weight.detach().clone() for name in ROWS}
+    counts, last = {name: Counter() for name in ROWS}, {name: {} for name in ROWS}
+    with recviz.track(model) as tracker:
+        for step in range(6):
+            model.train(step != 3)
+            for name in "ab":
+                ids = [ROWS[name] - 1 - int(ROWS[name] * rng.random() ** 2) for _ in range(4)]
+                model[name](torch.tensor(ids))
+                model[name].weight.data[ids] += torch.randn(4, DIMS[name])
+                counts[name].update(ids)
+                last[name].update(dict.fromkeys(ids, step))
+            tracker.step()
+    moved = {n: (model[n].weight - before[n]).norm(dim=1).tolist() for n in ROWS}
+    drift = {n: {row: moved[n][row] for row in counts[n]} for n in ROWS}
+    return tracker.snapshot(), {"count": counts, "recency": last, "drift": drift}
+
+
+def ranking(merits, by, name):
+    merit, counts = merits[by][name], merits["count"][name]
+    return sorted(range(ROWS[name]), key=lambda row: (-merit.get(row, -1), -counts[row], row))
+
+
+@pytest.mark.parametrize("by", ["count", "recency", "drift"])
+@pytest.mark.parametrize("seed", range(4))
+def test_keeps_the_best_rows_and_accounts_for_them(seed, by):
+    run, merits = recorded(seed)
+    counts = merits["count"]
+    for size in (1, 4, 11, 25, 1000):
+        plan = run.prune_plan(size, by=by)
+        kept = {name: sorted(ranking(merits, by, name)[:size]) for name in ROWS}
+        saved = {name: (ROWS[name] - len(kept[name])) * 4 * DIMS[name] for name in ROWS}
+        served = {name: sum(counts[name][row] for row in kept[name]) for name in ROWS}
+        assert {name: plan.kept(name).to_list() for name in ROWS} == kept
+        assert plan.num_rows_post_pruning == {name: len(rows) for name, rows in kept.items()}
+        assert plan.tables()["bytes_saved"].to_list() == list(saved.values())
+        shares = plan.tables()["share_served"].to_list()
+        assert shares == pytest.approx([served["a"] / 24, served["b"] / 24, None])
+        assert plan.bytes_saved == sum(saved.values())
+        assert plan.share_served == sum(served.values()) / 48
+
+
+@pytest.mark.parametrize(
+    ("keep", "sizes"),
+    [
+        (0.4, [12, 5, 2]),
+        (1e-9, [1, 1, 1]),
+        (1.0, [30, 12, 5]),
+        (1, [1, 1, 1]),
+        ("1GB", [30, 12, 5]),
+        ({"a": 0.1, "b": "100B"}, [3, 3, 5]),
+        ({"b": 7}, [30, 7, 5]),
+    ],
+)
+def test_forms_of_keep(keep, sizes):
+    assert list(recorded()[0].prune_plan(keep).num_rows_post_pruning.values()) == sizes
+
+
+@pytest.mark.parametrize("by", ["count", "recency", "drift"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_budget_goes_to_the_best_rows_of_any_table(seed, by):
+    run, merits = recorded(seed)
+    width = {name: 4 * dim for name, dim in DIMS.items()}
+
+    def worth(line):
+        name, row = line
+        merit = merits[by][name][row] / (width[name] if by == "count" else 1)
+        return -merit, -merits["count"][name][row], name, row
+
+    for budget in range(48, 700, 37):
+        kept = {name: ranking(merits, by, name)[:1] for name in ROWS}
+        left = budget - sum(width.values())
+        read = sorted(((name, row) for name in ROWS for row in merits[by][name]), key=worth)
+        unread = [(name, row) for name in ("idle", "a", "b") for row in range(ROWS[name])]
+        for name, row in read + unread:
+            if row not in kept[name] and width[name] <= left:
+                kept[name].append(row)
+                left -= width[name]
+        plan = run.prune_plan(f"{budget}B", by=by)
+        assert {n: plan.kept(n).to_list() for n in ROWS} == {n: sorted(kept[n]) for n in ROWS}
+        assert plan.tables()["bytes"].sum() - plan.bytes_saved == budget - left
+
+
+@pytest.mark.parametrize(
+    ("keep", "error", "text"),
+    [
+        (0, ValueError, "at least one"),
+        (0.0, ValueError, "above 0"),
+        (100.0, ValueError, "a share"),
+        (float("nan"), ValueError, "a share"),
+        (True, TypeError, "bool"),
+        (None, TypeError, "10MB"),
+        ("100", ValueError, "without a unit"),
+        ("25%", ValueError, "without a unit"),
+        ("lotsB", ValueError, "not a size"),
+        ("47B", ValueError, "48B or more"),
+        ({"idel": 1}, KeyError, "Did you mean 'idle'"),
+        ({"a": [1]}, TypeError, "list"),
+    ],
+)
+def test_bad_keep(keep, error, text):
+    with pytest.raises(error, match=text):
+        recorded()[0].prune_plan(keep)
+
+
+def test_bad_ranking_and_empty_run():
+    with pytest.raises(ValueError, match="not a ranking"):
+        recorded()[0].prune_plan(0.5, by="norm")
+    with recviz.track(nn.Embedding(4, 2)) as tracker, pytest.raises(ValueError, match="no lookups"):
+        tracker.snapshot().prune_plan(0.5)
+
+
+@pytest.mark.filterwarnings("ignore::recviz.RecvizWarning")
+def test_refuses_sampled_counts_unless_that_table_stays_whole():
+    model = nn.ModuleDict({"big": nn.Embedding(50_000, 2), "small": nn.Embedding(8, 2)})
+    with recviz.track(model, memory="64KB") as tracker:
+        model["big"](torch.arange(50_000))
+        model["small"](torch.tensor([5]))
+    run = tracker.snapshot()
+    for keep in (0.5, "1KB"):
+        with pytest.raises(ValueError, match=r"'big'.*not exact.*`memory`"):
+            run.prune_plan(keep)
+    assert run.prune_plan({"small": 1}).kept("small").to_list() == [5]
+
+
+def test_refuses_counts_that_lost_lookups():
+    record = recorded()[0]._record
+    broken = replace(record, tables=tuple(replace(t, whole=False) for t in record.tables))
+    with pytest.raises(ValueError, match="lacks some of its lookups"):
+        recviz.Run(broken).prune_plan(0.5)
+
+
+def test_refuses_drift_that_is_unmeasured_or_not_finite():
+    model = nn.ModuleDict({"computed": nn.Embedding(4, 2), "broken": nn.Embedding(4, 2)})
+    nn.utils.parametrize.register_parametrization(model["computed"], "weight", nn.Tanh())
+    with pytest.warns(recviz.RecvizWarning), recviz.track(model) as tracker:
+        for table in model.values():
+            table(torch.tensor([2]))
+        model["broken"].weight.data[2] = torch.nan
+    run = tracker.snapshot()
+    with pytest.raises(ValueError, match="not measured"):
+        run.prune_plan({"computed": 1}, by="drift")
+    with pytest.raises(ValueError, match="row 2 holds NaN"):
+        run.prune_plan({"broken": 1}, by="drift")
+    assert run.prune_plan(1).kept("computed").to_list() == [2]
+
+
+def test_repr():
+    model = nn.ModuleDict({"item": nn.Embedding(2000, 4), "user": nn.Embedding(3, 4)})
+    with recviz.track(model) as tracker:
+        model["item"](torch.tensor([7, 7, 7, 9]))
+    assert repr(tracker.snapshot().prune_plan(1)).splitlines() == [
+        "recviz PrunePlan by count",
+        "table   rows  kept  bytes saved  lookups served",
+        "item   2,000     1       31,984           75.0%",
+        "user       3     1           32               -",
+        "total  2,003     2       32,016           75.0%",
+    ]
