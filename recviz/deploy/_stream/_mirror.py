@@ -41,9 +41,9 @@ class Mirror:
         if self.copy is None and unknown:
             raise StreamError(
                 f"top_k cannot rank {shard.area.table!r}: {unknown:,} of its rows moved without a "
-                "lookup on this rank (as with momentum, weight decay, load_state_dict or data "
-                f"parallelism), and its {shard.live.nbytes:,} bytes did not fit in `memory`. "
-                "Raise `memory`, or publish without top_k. Nothing was sent or lost."
+                "lookup (as with Adam, momentum, weight decay or load_state_dict), and its "
+                f"{shard.live.nbytes:,} bytes did not fit in `memory`. Raise `memory`, or publish "
+                "without top_k. Nothing was sent or lost."
             )
         result = torch.empty(len(ids), dtype=torch.float64, device="cpu")
         for block in shard.blocks(len(ids)):
