@@ -105,6 +105,11 @@ def pool(
 ) -> Tensor:
     """The operator's result, from a real collection, which may since have been sharded."""
     parsed, names = parse(config), json.loads(keys)
+    if strides is None and lengths.shape[0] % len(names):
+        raise ValueError(
+            f"The program takes ordinary batches, but {len(lengths)} bags do not divide among "
+            f"{listing(names)}. Give it recviz.sparse.expand(batch), or restore it."
+        )
     batch = KeyedJaggedTensor(
         names,
         values,

@@ -61,7 +61,7 @@ def restore(program: ExportedProgram) -> nn.Module:
             owner.register_buffer(field, tensor, persistent=name in program.state_dict)
         else:
             setattr(owner, field, tensor)
-    _put_in_order(root, list(state))
+    _put_in_order(root, [*program.graph_signature.parameters, *state])
     return root
 
 
@@ -217,5 +217,5 @@ def _put_in_order(root: nn.Module, names: list[str]) -> None:
             }
 
 
-def _find(owner: nn.Module, name: str | None) -> Any:
+def _find(owner: Any, name: str | None) -> Any:
     return reduce(lambda held, part: getattr(held, part, None), str(name).split("."), owner)

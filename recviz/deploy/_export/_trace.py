@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -34,6 +36,8 @@ def export(
     if not isinstance(args, tuple | list):
         raise TypeError("args is a tuple of the model's arguments. For one, write (batch,).")
     traced = shadow(model)
+    if kwargs:
+        _name_keywords(traced, list(kwargs))
     inputs = pytree.tree_map(as_example, (tuple(args), dict(kwargs or {})), is_leaf=is_batch)
     # Otherwise torch assumes that no dynamic size is 0 or 1, and freezes those that are.
     with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -48,6 +52,16 @@ def export(
     # torch saves these by pickling, and loading a pickled KJT takes weights_only=False.
     program.example_inputs = None
     return program
+
+
+def _name_keywords(module: nn.Module, names: list[str]) -> None:
+    """Spell out a `**kwargs` of `forward`, in which torch cannot match sizes to arguments."""
+    declared = signature(module.forward)
+    known = {n: p for n, p in declared.parameters.items() if p.kind != Parameter.VAR_KEYWORD}
+    if extra := [Parameter(name, Parameter.KEYWORD_ONLY) for name in names if name not in known]:
+        forward: Any = partial(module.forward)
+        forward.__signature__ = declared.replace(parameters=[*known.values(), *extra])
+        module.forward = forward
 
 
 def _free_sizes(inputs: Any) -> ShapesCollection:
