@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recviz.capture._delta._windows import DeltaRows
     from recviz.capture._tracker import Tracker, track
     from recviz.run._run import Run
+    from recviz.run._store._load import load
     from recviz.widgets._show import show
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "Run",
     "Tracker",
     "TrackingMode",
+    "load",
     "show",
     "track",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "Run": "recviz.run._run",
     "Tracker": "recviz.capture._tracker",
     "TrackingMode": "recviz.capture._delta._modes",
+    "load": "recviz.run._store._load",
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }

@@ -18,7 +18,8 @@ from torch import nn
 from traitlets.config import Config
 
 import recviz
-from recviz.widgets import _feed, _frame, _pace
+from recviz import _pace
+from recviz.widgets import _feed, _frame
 
 SETUP = """
 import recviz, torch

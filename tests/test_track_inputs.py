@@ -315,26 +315,11 @@ def test_a_quantized_feature_processed_collection():
     assert found == list(case.counts(fed).values())[1]
 
 
-class Pipelined(nn.Module):
-    def __init__(self, sparse):
-        super().__init__()
-        self.sparse = sparse
-        self.scale = nn.Parameter(tensor(1.0))
-
-    def forward(self, batch):
-        loss = (self.sparse(batch).values() * self.scale - 1).square().sum()
-        return loss, loss.detach()
-
-
 @pytest.mark.parametrize("attach_at", [0, 2])
 def test_a_pipeline_counts_each_batch_in_its_own_step(attach_at, one_rank):
-    def make():
-        case = zoo.ebc()
-        return zoo.Case(Pipelined(case.model.sparse), case.tables)
-
     def train(tracked):
         torch.manual_seed(0)
-        case = zoo.sharded(make, "table")
+        case = zoo.sharded(zoo.pipelined, "table")
         pipeline = TrainPipelineSparseDist(case.model, case.optimizer, zoo.CPU)
         feed = iter(map(zoo.kjt, fed))
         losses = [pipeline.progress(feed).item() for _ in range(attach_at)]

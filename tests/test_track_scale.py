@@ -9,8 +9,9 @@ import zoo
 from torch import nn
 
 import recviz
+from recviz._hashing import in_sample
 from recviz.capture._baseline import FirstValues
-from recviz.capture._rows import RowStore, in_sample
+from recviz.capture._rows import RowStore
 from recviz.run import _views
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")

@@ -307,6 +307,23 @@ def kernel(kind, **options):
     )
 
 
+class Pipelined(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.sparse = sparse
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, batch):
+        loss = (self.sparse(batch).values() * self.scale - 1).square().sum()
+        return loss, loss.detach()
+
+
+def pipelined():
+    """A model that takes and returns what TorchRec's pipelines expect."""
+    case = ebc()
+    return Case(Pipelined(case.model.sparse), case.tables)
+
+
 def placement(how, index):
     ranks = dist.get_world_size()
     fused_kernel = {"compute_kernel": "fused"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from recviz.capture._adapters._base import Table
+from recviz.capture._guard import world
 from recviz.capture._rows import RowStore
 
 _LEAST = 64_000
@@ -20,13 +21,21 @@ class Budget:
             raise ValueError(f'memory={limit:,} bytes is too little. Give at least "64KB".')
         # Past 64 MB, a longer buffer makes counting no cheaper.
         self.log_bytes = min(limit // 16, 64 << 20)
-        self.trail_size = min(max(limit // 32 // 16 // len(tables), 256), 1 << 17)
         self.direct_rows = min(limit // 8 // 4 // len(tables), 1 << 22)
         self.counts: list[RowStore] = []
         self.baselines: list[RowStore] = []
         self._tables = tables
-        # The eighth left out is for the buffer, the trails and the heatmaps.
+        self._limit = limit
+        # The eighth left out is for the buffer and the samples of lookups.
         self._room = limit - limit // 8
+
+    def sample_size(self, table: Table, most: int) -> int:
+        """Entries, of up to 16 bytes, in a sample of one table's lookups."""
+        size = min(self._limit // 32 // 16 // len(self._tables), most)
+        # The ranks that share a table's lookups share its sample, which bounds the merged run.
+        if table.held < table.rows or table.is_replica:
+            size = min(size, max(size // world()[1], 2048))
+        return max(size, 256)
 
     def plan_copies(self, sizes: Mapping[Table, int]) -> set[Table]:
         """Which tables, of these sizes in bytes, to copy whole. Counts have first claim."""

@@ -9,6 +9,8 @@ from time import monotonic
 _ACCELERATOR_PAUSE = 2.0
 # Marking also counts the buffer, which pays off over about one step per this many ids a step.
 _IDS_PER_STEP_OF_PAUSE = 16_384
+# On several ranks, the least steps between marks.
+_RANK_PAUSE = 16
 
 
 class Clock:
@@ -17,7 +19,8 @@ class Clock:
     Outside a call of the model, a step ends when a module that has run in it runs again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, one_of_several: bool = False) -> None:
+        self._one_of_several = one_of_several
         self.manual = False
         self._callers: set[int] = set()
         self.restart()
@@ -59,6 +62,8 @@ class Clock:
             return False
         steps, ids, when = self._marked
         doubled = done & (done - 1) == 0
+        if self._one_of_several:  # Ranks must mark the same steps, whatever their load or speed.
+            return done % _RANK_PAUSE == 0 or (doubled and on_cpu)
         if not doubled and ids_seen - ids > _IDS_PER_STEP_OF_PAUSE * (done - steps) ** 2:
             return False
         if not on_cpu and monotonic() - when < _ACCELERATOR_PAUSE:

@@ -1,4 +1,4 @@
-"""One table's drift: where its rows started, and quantiles of how far they have gone."""
+"""One table's drift: where its rows started, and how far they have gone."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from recviz.capture._baseline import FirstValues, WholeCopy, distances
 from recviz.capture._budget import Budget
 from recviz.capture._guard import Notes
 from recviz.capture._rows import RowStore
-from recviz.run._record import DriftPoint
-
-_MOST_POINTS = 128
+from recviz.run._record import Vectors
 
 
 def stored_bytes(table: Table) -> int:
@@ -33,19 +31,10 @@ def row_bytes(table: Table) -> int:
     return held * table.dim // max(columns, 1)
 
 
-def point(step: int, distance: np.ndarray, exact: bool) -> DriftPoint | None:
-    if not len(distance):
-        return None
-    with np.errstate(invalid="ignore"):
-        p50, p90, p99 = np.quantile(distance, (0.5, 0.9, 0.99)).tolist()
-    return DriftPoint(step, p50, p90, p99, float(distance.max()), exact)
-
-
 class TableDrift:
     """A failure here costs the table its drift and nothing else."""
 
     def __init__(self, table: Table, copy: bool, budget: Budget, notes: Notes) -> None:
-        self.history: list[DriftPoint] = []
         self._table = table
         self._budget = budget
         self._notes = notes
@@ -114,13 +103,25 @@ class TableDrift:
             self._give_up(error)
         return torch.zeros_like(rows, dtype=torch.float64), torch.zeros_like(rows, dtype=torch.bool)
 
-    def mark(self, step: int, rows: Tensor, every_row: bool) -> None:
-        """Add the drift of `rows` after `step` to the history."""
-        distance, measured = (values.cpu().numpy() for values in self.measure(rows))
-        latest = point(step, distance[measured], every_row and bool(measured.all()))
-        if latest is not None:
-            self.history.append(latest)
-        if len(self.history) > _MOST_POINTS:
-            # The oldest points lie closest together, so they are the ones to thin.
-            half = _MOST_POINTS // 2
-            self.history[:half] = self.history[:half:2]
+    def vectors(self, rows: Tensor) -> Vectors:
+        """The start and present values of those local rows that have a start."""
+        try:
+            if self._origin is not None and len(rows):
+                held, start = self._origin.get(rows)
+                both = (
+                    self._table.decode(v).float().cpu().numpy()
+                    for v in (start, self._table.read(rows[held]))
+                )
+                return Vectors(rows[held].cpu().numpy() + self._table.first_row, *both)
+        except Exception as error:
+            self._give_up(error)
+        return Vectors(np.zeros(0, np.int64), *np.zeros((2, 0, self._table.dim), np.float32))
+
+    def values(self, rows: Tensor) -> Tensor | None:
+        """The present values of local rows, if the table can be read."""
+        try:
+            if self._origin is not None and not self._table.parts()[0].is_meta:
+                return self._table.decode(self._table.read(rows))
+        except Exception as error:
+            self._give_up(error)
+        return None

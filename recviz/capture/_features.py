@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 
-from recviz.capture._adapters._base import Route
+from recviz._hashing import mix
+from recviz.capture._adapters._base import Route, Table
 from recviz.capture._log import Batches, segment_sums, spread
-from recviz.capture._rows import mix, sort, where
+from recviz.capture._rows import sort, where
+from recviz.run._record import FeatureRecord, Strays
 
 # Above this many (key, length) cells, sorting the bags is cheaper than a dense histogram.
 _DENSE_CELLS = 1 << 20
+_STRAY_EXAMPLES = 5
 _POSITION = 0x2545F4914F6CDD1D
 
 
@@ -25,6 +29,26 @@ class FeatureStats:
     distinct: Counter[int] = field(default_factory=Counter)
     examples: int = 0
     searched_bags: int = 0
+    filled_batches: int = 0
+    last_filled_step: int = -1
+    last_step: int = -1
+    last_training_step: int = -1
+    strays: dict[str, Strays] = field(default_factory=dict)
+
+    def record(self, name: str, rank: int) -> FeatureRecord:
+        copies = {k: dict(v) if isinstance(v, Counter) else v for k, v in vars(self).items()}
+        fields: dict[str, Any] = {**copies, "strays": tuple(self.strays.values())}
+        return FeatureRecord(name=name, rank=rank, **fields)
+
+    def find_strays(self, table: Table, ids: list[torch.Tensor]) -> None:
+        together = torch.cat(ids)
+        outside = together[(together < 0) | (together >= table.rows)]
+        if len(outside):
+            known = self.strays.get(table.name, Strays(table.name, 0, ()))
+            examples = tuple(dict.fromkeys([*known.examples, *outside[:100].tolist()]))
+            self.strays[table.name] = Strays(
+                table.name, known.count + len(outside), examples[:_STRAY_EXAMPLES]
+            )
 
 
 def _length_histograms(batches: Batches) -> list[dict[int, int]]:
@@ -97,3 +121,10 @@ def describe(batches: Batches, routes: list[Route], stats: dict[str, FeatureStat
         own.distinct.update(distinct[:, position].tolist())
         own.examples += int(np.maximum(examples, strides).sum())
         own.searched_bags += int(strides[searched].sum())
+        filled = batches.sizes[:, position] > 0
+        own.filled_batches += int(filled.sum())
+        own.last_filled_step = int(batches.steps.max(initial=own.last_filled_step, where=filled))
+        own.last_step = int(batches.steps.max(initial=own.last_step))
+        own.last_training_step = int(
+            batches.steps.max(initial=own.last_training_step, where=batches.training)
+        )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from recviz._names import resolve
 from recviz.capture._adapters._base import Table
-from recviz.run._record import Labels
+from recviz.run._record import Labels, find_row
 
 _FORMS = "a sequence of names, a dict of row to name, or a frame with columns `row` and `label`"
 
@@ -77,3 +78,18 @@ def read_labels(given: Mapping[str, Any] | None, tables: Sequence[Table]) -> dic
     spellings = {table.name: table.aliases for table in tables}
     named = ((resolve(name, spellings), labels) for name, labels in given.items())
     return {name: _read(labels, by_name[name]) for name, labels in named}
+
+
+def read_watched(
+    given: Mapping[str, Any] | None, tables: Sequence[Table], labels: Mapping[str, Labels]
+) -> dict[str, np.ndarray]:
+    """For each table named, the rows that the user listed by number or by label."""
+    if not isinstance(given or {}, Mapping):
+        raise TypeError("`watch` takes a dict from a table's name to a list of rows or labels.")
+    by_name, watched = {table.name: table for table in tables}, {}
+    for short, listed in (given or {}).items():
+        name = resolve(short, {table.name: table.aliases for table in tables})
+        wanted = [listed] if isinstance(listed, (str, Integral)) else _listed(listed)
+        rows = [find_row(row, name, by_name[name].rows, labels.get(name)) for row in wanted]
+        watched[name] = np.unique(np.array(rows, dtype=np.int64))
+    return watched

@@ -129,8 +129,8 @@ class Batches:
         self.padded = 0
         if padding is not None:
             self._strip(padding)
-        self._steps = np.array([entry.step for entry in entries], dtype=np.int32)
-        self._training = np.array([entry.training for entry in entries])
+        self.steps = np.array([entry.step for entry in entries], dtype=np.int32)
+        self.training = np.array([entry.training for entry in entries])
         self._serials = np.array([entry.serial for entry in entries], dtype=np.int64)
         self._split: list[tuple[Tensor, ...]] | None = None
 
@@ -168,4 +168,4 @@ class Batches:
                 self._split = list(map(Tensor.split_with_sizes, ids, self.sizes.tolist()))
             ids = [by_key[position] for by_key in self._split]
         serials = self._serials * self.sizes.shape[1] + position
-        return Pieces(ids, self.sizes[:, position], self._steps, self._training, serials)
+        return Pieces(ids, self.sizes[:, position], self.steps, self.training, serials)

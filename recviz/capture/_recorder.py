@@ -9,16 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from recviz._names import resolve
 from recviz.capture._adapters import discover, replaced, unwrap
 from recviz.capture._adapters._base import Call, Source
 from recviz.capture._adapters._torch import PlainSource
 from recviz.capture._clock import Clock
 from recviz.capture._guard import Notes, bookkeeping, world
 from recviz.capture._hooks import Wiring
-from recviz.capture._labels import read_labels
+from recviz.capture._labels import read_labels, read_watched
+from recviz.capture._neighbours import nearest
 from recviz.capture._state import State
 from recviz.capture._summary import summarise
-from recviz.run._record import RunRecord
+from recviz.run._record import RankRecord, RunRecord, find_row
 
 
 class Recorder:
@@ -28,6 +30,7 @@ class Recorder:
         labels: Mapping[str, Any] | None,
         skip: Iterable[str],
         memory: int,
+        watch: Mapping[str, Any] | None,
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called between steps, with no lock held."""
@@ -35,33 +38,24 @@ class Recorder:
         self._found = found = discover(model, skip)
         self._labels = read_labels(labels, found.tables)
         self._memory = memory
+        self._watched = read_watched(watch, found.tables, self._labels)
+        self.rank, self.ranks = world()
         self._tick = tick
         self._lock = threading.RLock()
-        self._clock = Clock()
-        self._state = State(found, memory)
+        self._clock = Clock(one_of_several=self.ranks > 1)
+        self._state = State(found, memory, self._watched)
         # What resetting does not mend.
         self._notes = Notes()
         for name, reason in found.unsupported.items():
             self._notes.add(
                 f"{name!r} is not tracked. It is a {reason}. List it in `skip` to silence this."
             )
-        self._rank = self._note_rank()
         root = unwrap(model)
         self._root = weakref.ref(root)
         self._wiring = Wiring(found.sources, self)
         # A bare table needs no hooks to tell its steps apart, and its calls are the cheapest.
         if [(type(s), s.module) for s in found.sources] != [(PlainSource, root)]:
             self._wiring.bracket(root, self._enter, self._clock.leave)
-
-    def _note_rank(self) -> int:
-        rank, ranks = world()
-        if ranks > 1:
-            self._notes.add(
-                f"This is rank {rank} of {ranks} alone: its own batches, and the lookups and "
-                "columns of the shards that it holds.",
-                quiet=True,
-            )
-        return rank
 
     def _enter(self) -> None:
         self._tick()
@@ -116,17 +110,28 @@ class Recorder:
 
     def reset(self) -> None:
         with self._lock:
-            self._state = State(self._found, self._memory)
+            self._state = State(self._found, self._memory, self._watched)
             self._clock.restart()
             self.version += 1
 
-    def record(self, live: bool) -> RunRecord:
+    def record(self, live: bool, status: str = "running") -> RunRecord:
+        """This rank's part of the run."""
         with self._lock, bookkeeping():
             self._check_model()
             self._state.fold()
-            return summarise(
-                self._state, self._clock.steps, self._labels, self._notes, self._rank, live
-            )
+            rank = RankRecord(self.rank, self._clock.steps, status)
+            return summarise(self._state, rank, self._labels, self._notes, live)
+
+    def neighbours(self, name: str, row: int | str, k: int) -> dict[str, Any]:
+        tables = {table.name: table for table in self._found.tables}
+        table = tables[resolve(name, {table.name: table.aliases for table in tables.values()})]
+        labels = self._labels.get(table.name)
+        number = find_row(row, table.name, table.rows, labels)
+        with self._lock, bookkeeping():
+            self._state.fold()
+            rows, cosines = nearest(table, self._state.counts[table].store["row"], number, k)
+        names = [None] * len(rows) if labels is None else labels.of(rows)
+        return {"row": rows, "label": names, "similarity": cosines}
 
     def unhook(self) -> None:
         self._wiring.remove()

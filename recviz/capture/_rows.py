@@ -8,25 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recviz._hashing import SPREAD, in_sample
+
 _ABSENT = -1
 _UNSAMPLED = -2
 _LEAST_CAPACITY = 256
-# Odd 64-bit multipliers with well-spread bits, as signed integers.
-_SPREAD = -0x61C8864680B583EB
-_MIX = (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
-
-
-def mix(values: Tensor) -> Tensor:
-    """A 64-bit hash of each int64, with every output bit depending on every input bit."""
-    hashed = (values + 1).mul_(_SPREAD)
-    for multiplier in _MIX:
-        hashed.bitwise_xor_((hashed >> 32).bitwise_and_(0xFFFFFFFF)).mul_(multiplier)
-    return hashed.bitwise_xor_((hashed >> 32).bitwise_and_(0xFFFFFFFF))
-
-
-def in_sample(rows: Tensor, level: int) -> Tensor:
-    """A fixed pseudo-random 2**-level of all rows. Each level lies within the one before."""
-    return mix(rows).bitwise_and_((1 << level) - 1) == 0
 
 
 def where(mask: Tensor) -> Tensor:
@@ -190,7 +176,7 @@ class RowStore:
 
     def _home(self, rows: Tensor) -> Tensor:
         bits = len(self._map).bit_length() - 1
-        return ((rows * _SPREAD) >> (64 - bits)).bitwise_and_(len(self._map) - 1)
+        return ((rows * SPREAD) >> (64 - bits)).bitwise_and_(len(self._map) - 1)
 
     def _enter(self, span: slice) -> None:
         rows = self._columns["row"][span]

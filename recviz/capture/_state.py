@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from recviz._names import listing
 from recviz.capture._adapters._base import Call, Found, Source, Table
@@ -10,16 +12,17 @@ from recviz.capture._budget import Budget
 from recviz.capture._counts import TableCounts
 from recviz.capture._drift import TableDrift, stored_bytes
 from recviz.capture._features import FeatureStats, describe
-from recviz.capture._guard import Notes, bookkeeping
+from recviz.capture._guard import Notes, bookkeeping, world
 from recviz.capture._hooks import Unseen
 from recviz.capture._log import Batches, Entry, Log, Malformed, Pieces
+from recviz.capture._marks import Marks
 
 # How many weights, over all tables, one mark of drift compares.
 _MARK_VALUES = 1 << 21
 
 
 class State:
-    def __init__(self, found: Found, memory: int) -> None:
+    def __init__(self, found: Found, memory: int, watched: Mapping[str, np.ndarray]) -> None:
         self.notes = Notes()
         self.log = Log()
         self.on_cpu = True
@@ -42,6 +45,9 @@ class State:
                 t: TableCounts(t, budget, min(max(panel_values // max(t.dim, 1), 512), 4096))
                 for t in tables
             }
+            self.marks = {
+                t: Marks(t, self.counts[t], self.drift[t], watched.get(t.name)) for t in tables
+            }
         self._eager = {source for source in found.sources if self._needs_ids(source)}
 
     def _needs_ids(self, source: Source) -> bool:
@@ -49,6 +55,14 @@ class State:
 
     def record(self, source: Source, call: Call, step: int) -> None:
         """The per-step path: on an accelerator it only queues copies."""
+        if call.examples and source.variable_batch_trap:
+            self.notes.add(
+                f"The {type(source.module).__name__} of {listing(t.name for t in source.tables)} "
+                f"got a variable batch. TorchRec {source.variable_batch_trap}. "
+                "Give it recviz.sparse.expand(batch) instead."
+            )
+        if not (source.counts_rows or source.describes_features):
+            return
         if source in self._eager:
             self._before_lookup(source, call)
         self.log.append(source, call, step)
@@ -89,43 +103,50 @@ class State:
                     raise
 
     def _fold(self) -> None:
+        unpacked = [pair for group in self.log.drain() for pair in self._unpack(*group)]
         pieces: dict[Table, list[Pieces]] = {}
-        for source, entries in self.log.drain():
-            self._unpack(source, entries, pieces)
+        for source, batches in unpacked:
+            routes = source.routes(batches.entries[0].keys)
+            if source.describes_features:
+                describe(batches, routes, self.features[source])
+            for position, _, tables in routes if source.counts_rows else ():
+                for table in tables:
+                    self.counts[table].padding += batches.padded
+                    pieces.setdefault(table, []).append(batches.pieces(position))
         for drift in self.drift.values():
             drift.settle()
-        while pieces:
-            table, parts = pieces.popitem()
+        # On several ranks, one rank's bad id is noticed by the counts of another.
+        suspects = {table for table in self.counts if not table.is_replica and world()[1] > 1}
+        for table, parts in pieces.items():
+            counts, before = self.counts[table], self.counts[table].out_of_range
             try:
-                self.counts[table].add(parts)
+                counts.add(parts)
             except Exception as error:
                 self.lose([table], error)
+            if counts.out_of_range > before:
+                suspects.add(table)
+        for source, batches in unpacked if suspects else ():
+            self._find_strays(source, batches, suspects)
 
-    def _unpack(
-        self, source: Source, entries: list[Entry], into: dict[Table, list[Pieces]]
-    ) -> None:
+    def _find_strays(self, source: Source, batches: Batches, suspects: set[Table]) -> None:
+        if source.describes_features and not source.raw_ids:
+            for position, feature, tables in source.routes(batches.entries[0].keys):
+                for table in suspects.intersection(tables):
+                    self.features[source][feature].find_strays(table, batches.pieces(position).ids)
+
+    def _unpack(self, source: Source, entries: list[Entry]) -> list[tuple[Source, Batches]]:
         try:
-            batches = Batches(entries, source.padding)
+            return [(source, Batches(entries, source.padding))]
         except Malformed as error:
             if len(entries) == 1:
                 self.lose(source.tables, error)
-            else:  # Keep the good calls.
-                self._unpack(source, entries[: len(entries) // 2], into)
-                self._unpack(source, entries[len(entries) // 2 :], into)
-            return
-        routes = source.routes(entries[0].keys)
-        if source.describes_features:
-            describe(batches, routes, self.features[source])
-        if source.counts_rows:
-            for position, _, tables in routes:
-                for table in tables:
-                    self.counts[table].padding += batches.padded
-                    into.setdefault(table, []).append(batches.pieces(position))
+                return []
+        half = len(entries) // 2  # The good calls are kept.
+        return self._unpack(source, entries[:half]) + self._unpack(source, entries[half:])
 
     def mark(self, step: int) -> None:
         """Add a point to each table's history of drift."""
         with bookkeeping():
             self.fold()
-            for table, counts in self.counts.items():
-                panel, store = counts.panel(), counts.store
-                self.drift[table].mark(step, panel, not store.level and len(panel) == store.size)
+            for marks in self.marks.values():
+                marks.add(step)

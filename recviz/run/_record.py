@@ -1,10 +1,25 @@
-"""What a Run is made of: plain arrays that capture fills and every query reads."""
+"""What a Run is made of: plain arrays that capture fills and every query reads.
+
+Rows are global. The fields' names are those of the saved format (docs/format.md).
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
+
+# The kinds of Probes: a uniform sample of the touched rows, the hottest and the user's own
+# choice, and a few rows that were never looked up.
+TYPICAL, FOLLOWED, UNTOUCHED = 0, 1, 2
+# A heatmap has at most this many bands and columns.
+_HEAT_SIDE = 128
+
+
+def heat_shift(extent: int) -> int:
+    """log2 of the width of a heatmap's cells, over `extent` rows or steps."""
+    return (max(extent - 1, 0) // _HEAT_SIDE).bit_length()
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,19 @@ class Labels:
             return [None] * len(rows)
         at = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
         return list(np.where(self.rows[at] == rows, self.text[at], np.array(None)))
+
+
+def find_row(row: object, table: str, rows: int, labels: Labels | None) -> int:
+    """The row that a user means by a number or by a label."""
+    if isinstance(row, Integral) and 0 <= int(row) < rows:
+        return int(row)
+    if not isinstance(row, str):
+        raise ValueError(f"{row!r} is not a row of {table!r}. Give a label, or 0 to {rows - 1:,}.")
+    matches = [] if labels is None else labels.rows[labels.text == row].tolist()
+    if len(matches) != 1:
+        found = f"rows {matches[:5]} share" if matches else "no row has"
+        raise ValueError(f"In {table!r}, {found} the label {row!r}. Give the row's number.")
+    return int(matches[0])
 
 
 @dataclass(frozen=True)
@@ -48,6 +76,51 @@ class Trail:
 
 
 @dataclass(frozen=True)
+class Trace:
+    """Each step's distinct rows in order of first lookup, for the rows `in_trace` at `level`.
+
+    It is complete from `first_step`. Earlier entries are each row's last lookup before that, which
+    is what a cache held then. A row can, rarely, appear twice in one step.
+    """
+
+    step: np.ndarray
+    row: np.ndarray
+    level: int
+    first_step: int
+
+
+@dataclass(frozen=True)
+class Probes:
+    """A few rows as they stood after each marked step, sorted by step.
+
+    FOLLOWED rows are kept for every mark. The other kinds are kept for the last three, and in one
+    rank's part of a job TYPICAL rows for all, so that parts can be merged.
+    """
+
+    step: np.ndarray
+    kind: np.ndarray
+    row: np.ndarray
+    # So far, in training and evaluation.
+    lookups: np.ndarray
+    # -1 if never looked up.
+    last_step: np.ndarray
+    # For UNTOUCHED rows, from the first mark.
+    drift: np.ndarray
+    measured: np.ndarray
+    # TYPICAL rows are those `in_sample` at this level, counted from their shard's first row.
+    level: np.ndarray
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The hottest rows that have a drift, at the start and now: float32 [rows, columns]."""
+
+    row: np.ndarray
+    start: np.ndarray
+    now: np.ndarray
+
+
+@dataclass(frozen=True)
 class DriftPoint:
     """Quantiles of drift after `step`, over the rows looked up by then or a sample of them."""
 
@@ -59,6 +132,31 @@ class DriftPoint:
     exact: bool
 
 
+def drift_point(step: int, drift: np.ndarray, exact: bool, top: float = 0.0) -> DriftPoint | None:
+    """`top` is the largest drift known outside the sample. NaN ranks highest."""
+    if not len(drift):
+        return None
+    ranked = np.sort(drift)
+    at = (len(ranked) - 1) * np.array([0.5, 0.9, 0.99])
+    low, high = ranked[np.floor(at).astype(int)], ranked[np.ceil(at).astype(int)]
+    with np.errstate(invalid="ignore"):
+        p50, p90, p99 = np.where(low == high, low, low + (high - low) * (at % 1)).tolist()
+    return DriftPoint(step, p50, p90, p99, float(np.maximum(ranked[-1], top)), exact)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A block of a table on one rank. Column shards of the same rows get the same lookups."""
+
+    rank: int
+    first_row: int
+    rows: int
+    first_column: int
+    columns: int
+    lookups: int
+    touched: int
+
+
 @dataclass(frozen=True)
 class TableRecord:
     name: str
@@ -67,12 +165,25 @@ class TableRecord:
     dim: int
     # As stored; 4 * dim where the weights cannot be read.
     row_bytes: int
+    # Whether it has an optimizer or wants a gradient.
+    trainable: bool
+    # Whether each rank has all of it and looks up its own batches there.
+    replicated: bool
+    shards: tuple[Shard, ...]
     # Training and evaluation together; neither padding nor out-of-range ids.
     lookups: int
     eval_lookups: int
     out_of_range: int
     padding: int
-    # False once a fault has lost lookups.
+    # Lookups of a managed-collision table's overflow slots; None for other tables.
+    overflow_lookups: int | None
+    # Among kept rows: evaluation lookups of those with no lookup in training.
+    untrained_lookups: int
+    # Among the rows whose drift was compared, or in a snapshot among all kept rows.
+    non_finite_rows: int
+    # Of a sample of touched rows, as a share of their columns; None if too few rows are known.
+    effective_rank_share: float | None
+    # False if lookups are missing: lost to a fault, or made on a rank that this record lacks.
     whole: bool
     # The share of rows whose counts are kept: 1.0 until memory runs short.
     row_sample: float
@@ -84,10 +195,22 @@ class TableRecord:
     tally_lookups: np.ndarray
     tally_rows: np.ndarray
     trail: Trail
+    trace: Trace
+    probes: Probes
+    vectors: Vectors
     # Every kept row in a snapshot; in a live frame, a bounded choice of them.
     lines: RowLines
     drift: tuple[DriftPoint, ...]
     labels: Labels | None
+
+
+@dataclass(frozen=True)
+class Strays:
+    """A feature's ids that lie outside one of its tables, and the first few of them."""
+
+    table: str
+    count: int
+    examples: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -104,6 +227,21 @@ class FeatureRecord:
     # Over the batches searched for repeats: how many distinct bags each had, and all their bags.
     distinct: dict[int, int]
     searched_bags: int
+    # How many batches had any id.
+    filled_batches: int
+    # The last step with any id, with any batch, and with a batch in training mode; -1 for none.
+    last_filled_step: int
+    last_step: int
+    last_training_step: int
+    strays: tuple[Strays, ...]
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    rank: int
+    steps: int
+    # "running", "finished", "stale" or "missing".
+    status: str
 
 
 @dataclass(frozen=True)
@@ -111,5 +249,7 @@ class RunRecord:
     steps: int
     tables: tuple[TableRecord, ...]
     features: tuple[FeatureRecord, ...]
-    # Sentences for the user: faults, modules left out, sampling.
+    # Every rank of the job, in order.
+    ranks: tuple[RankRecord, ...]
+    # Sentences for the user: faults, modules left out, sampling, absent ranks.
     notes: tuple[str, ...]

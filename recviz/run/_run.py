@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -23,6 +26,11 @@ _TABLES = {
     **dict.fromkeys(("eval_lookups", "padding"), pl.Int64),
     **dict.fromkeys(("skew", "row_sample"), pl.Float64),
 }
+_SHARDS = {
+    "table": pl.String,
+    **dict.fromkeys(("shard", "rank", "first_row", "rows", "first_column", "columns"), pl.Int64),
+    **dict.fromkeys(("lookups", "touched"), pl.Int64),
+}
 _DRIFT = {
     "table": pl.String,
     "step": pl.Int64,
@@ -34,7 +42,7 @@ _DRIFT = {
 class Run:
     """What a tracker recorded, frozen: polars frames and plotly figures.
 
-    Get one from `Tracker.snapshot()`. It holds no tensor and no reference to the model.
+    Get one from `Tracker.snapshot()` or `recviz.load`. It holds nothing of the model.
     """
 
     __slots__ = ("_record",)
@@ -126,6 +134,51 @@ class Run:
                 never looked up come last.
         """
         return _prune.plan(self._record, keep, by)
+
+    def shards(self) -> pl.DataFrame:
+        """A line per table, shard and rank, with the `lookups` and `touched` rows there.
+
+        Column shards of the same rows each get all their lookups. A data-parallel table is the one
+        shard 0 on every rank, where it gets that rank's lookups.
+        """
+        lines = []
+        for table in self._record.tables:
+            corners = sorted({(s.first_row, s.first_column) for s in table.shards})
+            number = {corner: index for index, corner in enumerate(corners)}
+            lines += sorted(
+                (table.name, number[s.first_row, s.first_column], *astuple(s)) for s in table.shards
+            )
+        return pl.DataFrame(lines, schema=_SHARDS, orient="row")
+
+    def ranks(self) -> pl.DataFrame:
+        """A line per rank of the job: its `steps`, its `status` and the `lookups` of its shards.
+
+        The status is "running", "finished", "stale" (it stopped writing) or "missing".
+        """
+        loads: Counter[int] = Counter()
+        for shard in (shard for table in self._record.tables for shard in table.shards):
+            loads[shard.rank] += shard.lookups
+        lines = [(*astuple(rank), loads[rank.rank]) for rank in self._record.ranks]
+        schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
+        return pl.DataFrame(lines, schema=schema, orient="row")
+
+    def history(self, table: str, row: int | str | None = None) -> pl.DataFrame:
+        """`lookups` so far and `drift` after each marked step, for one row or label, or for all.
+
+        Kept for the rows given to `track` as `watch`, and at each mark for the 20 hottest.
+        """
+        return _views.history(self._table(table), self.steps, row)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the run as a folder of JSON and Parquet, for `recviz.load`.
+
+        It replaces an earlier saved run there in one step, and refuses to replace anything else.
+        """
+        from recviz.run._store import _files
+
+        folder = Path(path).expanduser()
+        _files.prepare(folder)
+        _files.write(folder, self._record)
 
     def _table(self, name: str) -> TableRecord:
         tables = {t.name: t for t in self._record.tables}

@@ -8,7 +8,7 @@ from math import ceil
 import numpy as np
 import polars as pl
 
-from recviz.run._record import TableRecord
+from recviz.run._record import FOLLOWED, TableRecord, find_row
 
 _RANK_BANDS = 40
 _HOT_SHARE = 0.01
@@ -108,3 +108,29 @@ def typical(table: TableRecord, most: int) -> pl.DataFrame:
     # Choosing by a hash of the row keeps the same points on screen from frame to frame.
     order = table.lines.row[pool].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return row_frame(table, np.sort(pool[np.argsort(order)[:most]]))
+
+
+def history(table: TableRecord, steps: int, row: int | str | None = None) -> pl.DataFrame:
+    """The followed rows, or one of them, at each mark and at the end of the run."""
+    probes = table.probes
+    chosen = (probes.kind == FOLLOWED) & (probes.step < steps - 1)
+    rows = np.unique(probes.row[probes.kind == FOLLOWED])
+    if row is not None:
+        rows = np.array([find_row(row, table.name, table.rows, table.labels)])
+        chosen &= probes.row == rows[0]
+    marked = pl.DataFrame(
+        {
+            name: getattr(probes, name)[chosen]
+            for name in ("row", "step", "lookups", "drift", "measured")
+        }
+    )
+    marked = marked.select(
+        "row", pl.col("step").cast(pl.Int64), "lookups", drift=pl.when("measured").then("drift")
+    )
+    now = row_frame(table, np.flatnonzero(np.isin(table.lines.row, rows))).select(
+        "row",
+        step=pl.lit(steps - 1, pl.Int64),
+        lookups=pl.col("count") + pl.col("eval_count"),
+        drift="drift",
+    )
+    return pl.concat([marked, now]).sort("row", "step")

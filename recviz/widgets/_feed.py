@@ -8,8 +8,8 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from recviz._pace import CREDIT, GAP, Pace
 from recviz.widgets._outputs import Outputs
-from recviz.widgets._pace import CREDIT, GAP, Pace
 
 if TYPE_CHECKING:
     from recviz.capture._tracker import Tracker

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import anywidget
 import traitlets
 
+from recviz._pace import GAP
 from recviz.widgets import _assets
 from recviz.widgets._frame import encode
-from recviz.widgets._pace import GAP
 
 if TYPE_CHECKING:
     from recviz.run._run import Run

@@ -34,6 +34,9 @@ class Table:
     redirects = False
     # Whether every rank of a sharded model holds all of it.
     replicated = False
+    sharded = False
+    # Whether its last local row takes the ids that a managed-collision module has no slot for.
+    overflows = False
 
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
@@ -44,6 +47,18 @@ class Table:
         self.held = rows
         # The [start, stop) of each of the `parts`' columns.
         self.columns = [(0, dim)]
+
+    @property
+    def is_replica(self) -> bool:
+        """Whether each rank of a job has all of it, and looks up only its own batches there."""
+        return self.replicated or not self.sharded
+
+    @property
+    def is_trainable(self) -> bool:
+        parameter = self.parameter()
+        if parameter is not None:
+            return parameter.requires_grad
+        return self.optimizer() not in (None, "none")
 
     def parts(self) -> list[Tensor]:
         """The live storage, one [held, columns] view per column shard. May raise Unreadable."""
@@ -125,6 +140,10 @@ class Source:
     # A source that already reports this one's lookups whenever it is the caller.
     covered_by: Source | None = None
     padding: int | None = None
+    # Whether its ids are yet to be mapped to rows, so that any value is in range.
+    raw_ids = False
+    # What goes wrong if it is given a variable batch, as the end of a sentence.
+    variable_batch_trap: str | None = None
 
     def __init__(self, module: nn.Module, feeds: Mapping[str, Sequence[Table]]) -> None:
         self.module = module

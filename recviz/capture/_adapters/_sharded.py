@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
@@ -18,8 +19,8 @@ from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagColl
 from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
 
 from recviz.capture._adapters._base import Found, Place, Route, Table, Unreadable, Unsupported
-from recviz.capture._adapters._fbgemm import Kernel, KernelTable
-from recviz.capture._adapters._torchrec import BatchSource, feeds_of, layout_of
+from recviz.capture._adapters._fbgemm import DenseKernel, Kernel, KernelTable
+from recviz.capture._adapters._torchrec import BatchSource, feeds_of, layout_of, note_overflow
 
 _TOWERS = (ShardedEmbeddingTower, ShardedEmbeddingTowerCollection)
 
@@ -50,6 +51,21 @@ def _offsets(shard: Any) -> list[int]:
     return [0, 0] if shard.local_metadata is None else shard.local_metadata.shard_offsets
 
 
+def _variable_batch_trap(module: Any, lookups: list[Any]) -> str | None:
+    if isinstance(module, ShardedEmbeddingCollection):
+        return "drops the gradient where it expands the batch, so its tables silently stop learning"
+    if torch.device(module._device or "cpu").type != "cpu":
+        return None
+    if any(isinstance(op._emb_module, DenseKernel) for each in lookups for op in each._emb_modules):
+        return "fails on the CPU, where data-parallel and dense-kernel tables do not support one"
+    if any(len(lookup._emb_modules) > 1 for lookup in lookups):
+        return "fails on the CPU when tables that are sharded alike need different kernels"
+    shardings = {plan.sharding_type for plan in module.module_sharding_plan.values()}
+    if shardings & {"row_wise", "table_row_wise"} and module._env.world_size > 1:
+        return "fails on the CPU for row-wise tables, unless every rank has the same strides"
+    return None
+
+
 def _adapt_training(place: Place, found: Found) -> None:
     module: Any = place.module
     holder, configs = layout_of(module)
@@ -61,7 +77,7 @@ def _adapt_training(place: Place, found: Found) -> None:
     kernels = {op: Kernel(op._emb_module) for lookup in lookups for op in lookup._emb_modules}
     held = [(shard, op, i) for op in kernels for i, shard in enumerate(op.config.embedding_tables)]
     for table in tables.values():
-        table.held, table.columns = 0, []
+        table.sharded, table.held, table.columns = True, 0, []
     routes: dict[Any, list[Route]] = {}
     for shard, op, index in sorted(held, key=lambda entry: _offsets(entry[0])[1]):
         table, (first_row, first_column) = tables[shard.name], _offsets(shard)
@@ -84,6 +100,8 @@ def _adapt_training(place: Place, found: Found) -> None:
     entrance: Any = parent if wrapped else module
     inputs = BatchSource(entrance, feeds_of(configs, tables), entrance)
     inputs.counts_rows = False
+    inputs.raw_ids = wrapped and (note_overflow(parent, tables) or hasattr(parent, "_itep_module"))
+    inputs.variable_batch_trap = _variable_batch_trap(module, lookups)
     found.tables += tables.values()
     found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]
 

@@ -13,6 +13,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrec.modules import embedding_modules as plain
 from torchrec.modules import fused_embedding_modules as fused
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchrec.quant import embedding_modules as quantized
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
@@ -30,6 +32,7 @@ from recviz.capture._adapters._base import (
 from recviz.capture._adapters._fbgemm import Kernel, KernelTable, PackedTable
 from recviz.capture._adapters._torch import PlainSource, add_table
 
+_SHAPE_ERROR = "does not support one, and fails with an error about shapes"
 _PLAIN = (plain.EmbeddingBagCollection, plain.EmbeddingCollection)
 _FUSED = (fused.FusedEmbeddingBagCollection, fused.FusedEmbeddingCollection)
 _REMAPPING = (
@@ -103,6 +106,15 @@ def layout_of(module: Any) -> tuple[str, list[Any]]:
     return "embeddings", module._embedding_configs
 
 
+def note_overflow(remapping: Any, tables: Mapping[str, Table]) -> bool:
+    """If `remapping` is a managed-collision module, mark the tables that have an overflow slot."""
+    collection = getattr(remapping, "_managed_collision_collection", None)
+    for name, remapper in getattr(collection, "_managed_collision_modules", {}).items():
+        if name in tables:
+            tables[name].overflows = isinstance(remapper, MCHManagedCollisionModule)
+    return collection is not None
+
+
 def _adapt_plain(place: Place, found: Found) -> None:
     module = place.module
     holder, configs = layout_of(module)
@@ -113,7 +125,17 @@ def _adapt_plain(place: Place, found: Found) -> None:
     collection = None
     if not overrides_forward(module, *_PLAIN):
         collection = BatchSource(module, feeds_of(configs, tables), module)
+        if isinstance(module, plain.EmbeddingCollection):
+            collection.variable_batch_trap = (
+                "ignores `inverse_indices`, so its output stays deduplicated"
+            )
         found.sources.append(collection)
+    if isinstance(place.parent, FeatureProcessedEmbeddingBagCollection):
+        wrapper = BatchSource(place.parent, feeds_of(configs, tables), module)
+        wrapper.counts_rows = wrapper.describes_features = False
+        wrapper.variable_batch_trap = _SHAPE_ERROR
+        found.sources.append(wrapper)
+    note_overflow(place.parent, tables)
     # The children are watched too: they are called directly to score candidates, and they alone
     # see the true ids when the collection is traced or has a `forward` of its own.
     for config in configs:
@@ -145,6 +167,8 @@ def _adapt_batched(place: Place, found: Found) -> None:
     watched = module._managed_collision_collection if remaps else module
     source = BatchSource(watched, feeds_of(configs, tables), module)
     source.reads_output = remaps
+    source.variable_batch_trap = _SHAPE_ERROR
+    note_overflow(module, tables)
     found.tables += [tables[config.name] for config in configs]
     found.sources.append(source)
 

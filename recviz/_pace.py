@@ -1,4 +1,4 @@
-"""The refresh policy: when the next frame may be made."""
+"""When the next frame, or the next write of a log, may be made."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ CREDIT = 2.5
 class Pace:
     """A token bucket of seconds. Times are those of one monotonic clock."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, gap: float = GAP) -> None:
+        self._gap = gap
         self._credit = CREDIT
         self._since = now
         self.last_cost = 0.0
@@ -27,4 +28,4 @@ class Pace:
 
     def due(self, overdraft: float = 0.0) -> float:
         """The earliest time for another frame, if it may leave `overdraft` seconds of debt."""
-        return self._since + max(GAP, -(self._credit + overdraft) / SHARE)
+        return self._since + max(self._gap, -(self._credit + overdraft) / SHARE)

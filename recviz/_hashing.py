@@ -1,0 +1,39 @@
+"""Hashes that choose samples of rows. They give the same answers on numpy arrays and tensors.
+
+Saved runs hold samples chosen by these, so changing one changes the format.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+# An int64 numpy array or torch tensor. Products wrap around.
+_Ints = TypeVar("_Ints", bound=Any)
+
+# Odd 64-bit multipliers with well-spread bits, as signed integers.
+SPREAD = -0x61C8864680B583EB
+_MIX = (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
+
+
+def mix(values: _Ints) -> _Ints:
+    """A 64-bit hash of each value, with every output bit depending on every input bit."""
+    hashed = values + 1
+    for multiplier in (SPREAD, *_MIX):
+        hashed *= multiplier
+        high = hashed >> 32
+        high &= 0xFFFFFFFF
+        hashed ^= high
+    return hashed
+
+
+def in_sample(rows: _Ints, level: int) -> _Ints:
+    """A fixed pseudo-random 2**-level of all rows. Each level lies within the one before."""
+    return mix(rows) & ((1 << level) - 1) == 0
+
+
+def in_trace(rows: _Ints, level: int) -> _Ints:
+    """Like `in_sample` for a level from 1, by a hash cheap enough to apply to every lookup."""
+    hashed = rows * SPREAD
+    hashed >>= 64 - level
+    # All ones, because zero would always take row 0, which is often special.
+    return hashed == -1

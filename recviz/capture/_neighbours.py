@@ -1,0 +1,33 @@
+"""A row's nearest neighbours, from the live weights."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from recviz.capture._adapters._base import Table, Unreadable
+
+_BLOCK = 1 << 16
+
+
+def nearest(table: Table, touched: Tensor, row: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `k` other `touched` rows that are closest to `row`, and their cosines."""
+    if table.held < table.rows or sum(stop - start for start, stop in table.columns) < table.dim:
+        raise ValueError(
+            f"This rank holds only part of {table.name!r}, so its rows cannot be compared."
+        )
+    try:
+        target = normalize(table.decode(table.read(touched.new_tensor([row]))))[0]
+    except Unreadable as error:
+        raise ValueError(f"The rows of {table.name!r} cannot be compared: {error}.") from None
+    others = touched[touched != row].sort().values
+    cosines = torch.cat(
+        [
+            (normalize(table.decode(table.read(some))) * target).sum(dim=1)
+            for some in others.split(_BLOCK)
+        ]
+    )
+    best = cosines.nan_to_num(nan=-2.0).argsort(descending=True, stable=True)[:k]
+    return others[best.to(others.device)].cpu().numpy(), cosines[best].cpu().numpy()

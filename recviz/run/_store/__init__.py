@@ -1,0 +1,1 @@
+"""Runs on disk: the format, log directories, and the merging of ranks."""

@@ -1,0 +1,108 @@
+"""`recviz.load`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import polars as pl
+
+from recviz.run._record import RankRecord, RunRecord
+from recviz.run._run import Run
+from recviz.run._store import _files, _frames, _logs
+from recviz.run._store._files import MANIFEST, Folder
+from recviz.run._store._merge import TableMerge
+
+
+class NothingWritten(FileNotFoundError):
+    """There is no run at a path, though a job may yet write one there."""
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a saved run, or a `log_dir` with its ranks merged. Needs no torch.
+
+    Of a job that was restarted, this is the latest attempt, and `run.notes` names the others.
+    """
+    folder = Path(path).expanduser()
+    folders, notes = locate(folder)
+    read = [_files.read(each) for each in folders]
+    try:
+        return Run(_saved(read[0]) if read[0].manifest["part"] is None else _merged(read, notes))
+    except (KeyError, TypeError, IndexError, AttributeError, pl.exceptions.PolarsError) as error:
+        where = folders[0] / MANIFEST if len(folders) == 1 else folders[0].parent
+        raise _files.damaged(where, f"it does not follow the format: {error!r}") from error
+
+
+def locate(path: Path) -> tuple[list[Path], list[str]]:
+    """The folders that make up the run at `path`, and notes on what else is there."""
+    if path.name == MANIFEST and path.is_file():
+        path = path.parent
+    if not path.exists():
+        raise NothingWritten(f"{path} does not exist. Give a saved run's folder or a `log_dir`.")
+    if not path.is_dir():
+        raise ValueError(f"{path} is a file, not a run. Give a saved run's folder or a `log_dir`.")
+    attempts = _logs.attempts(path)
+    if (path / MANIFEST).exists() and not attempts:
+        return [path], []
+    written = [
+        (attempt, parts) for attempt in (path, *attempts) if (parts := _logs.part_folders(attempt))
+    ]
+    if not written:
+        raise NothingWritten(f"{path} holds no {MANIFEST} and no job's log. Has the job started?")
+    notes = []
+    if len(written) > 1:
+        notes.append(
+            f"This is the latest of {len(written)} attempts in this directory, and none of the "
+            f"others is counted. To see the one before, open its folder {written[-2][0].name}."
+        )
+    return written[-1][1], notes
+
+
+def _saved(folder: Folder) -> RunRecord:
+    manifest, frames = folder.manifest, _files.frames_by_table([folder])
+    nothing = {group: _frames.empty(group) for group in _frames.SCHEMAS}
+    return RunRecord(
+        steps=manifest["steps"],
+        tables=tuple(
+            _frames.table_record(facts, nothing | frames.get(facts["name"], {}), manifest["steps"])
+            for facts in manifest["tables"]
+        ),
+        features=tuple(map(_frames.feature_record, manifest["features"])),
+        ranks=tuple(RankRecord(**rank) for rank in manifest["ranks"]),
+        notes=tuple(manifest["notes"]),
+    )
+
+
+def _merged(folders: list[Folder], notes: list[str]) -> RunRecord:
+    manifests = {folder.manifest["part"]["rank"]: folder.manifest for folder in folders}
+    ranks = _logs.rank_records(manifests, max(m["part"]["ranks"] for m in manifests.values()))
+    present = [ranks[rank] for rank in manifests]
+    steps = max(rank.steps for rank in present)
+    in_step = all(rank.steps == steps or rank.status == "finished" for rank in present)
+    parts: dict[str, dict[int, _frames.Json]] = {}
+    for rank, manifest in manifests.items():
+        for facts in manifest["tables"]:
+            parts.setdefault(facts["name"], {})[rank] = facts
+    frames, tables = _files.frames_by_table(folders), []
+    for name, own in parts.items():
+        if len({(facts["rows"], facts["dim"]) for facts in own.values()}) > 1:
+            raise ValueError(
+                f"The ranks in {folders[0].path.parent} give {name!r} different shapes, so they "
+                "cannot be merged. Open one rank's folder instead."
+            )
+        merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step)
+        tables.append(_frames.table_record(*merge.result(steps), steps))
+    own_notes = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
+    if not in_step:
+        notes = [
+            *notes,
+            "The ranks last wrote at different steps, so figures that combine them are not exact.",
+        ]
+    features = (facts for manifest in manifests.values() for facts in manifest["features"])
+    return RunRecord(
+        steps,
+        tuple(tables),
+        tuple(map(_frames.feature_record, features)),
+        ranks,
+        (*_logs.rank_notes(ranks), *notes, *own_notes),
+    )

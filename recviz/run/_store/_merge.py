@@ -1,0 +1,193 @@
+"""Makes one table from the ranks' parts of it.
+
+Row shards follow one another. Column shards all see the same lookups, so one of them counts, and
+their squared drifts add up. Replicas each see their own batches, so their counts add up, and they
+share one drift.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+
+from recviz._hashing import in_sample, in_trace
+from recviz.run._record import TYPICAL, DriftPoint, drift_point, heat_shift
+from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty
+
+_VECTORS = 100
+_SUMMED = ("lookups", "eval_lookups", "out_of_range", "padding")
+
+
+class TableMerge:
+    def __init__(
+        self, parts: Mapping[int, Json], frames: Frames, ranks: int, in_step: bool
+    ) -> None:
+        """`parts` has each present rank's facts. `in_step` says that none is behind another."""
+        self._any = first = next(iter(parts.values()))
+        self._frames = frames
+        self._parts = held = {rank: facts for rank, facts in parts.items() if facts["shards"]}
+        self._replicated: bool = first["replicated"]
+        self._first_row = {rank: facts["shards"][0]["first_row"] for rank, facts in held.items()}
+        self._width = {
+            rank: sum(s["columns"] for s in facts["shards"]) for rank, facts in held.items()
+        }
+        leads: dict[int, int] = {}
+        for rank in sorted(held, key=lambda rank: held[rank]["shards"][0]["first_column"]):
+            leads.setdefault(self._first_row[rank], rank)
+        self._counted = list(held) if self._replicated else list(leads.values())
+        covered = sum(held[rank]["shards"][0]["rows"] for rank in leads.values()) == first["rows"]
+        present = len(parts) == ranks if self._replicated else covered
+        self._shared = len(held) > len(leads) or any(w < first["dim"] for w in self._width.values())
+        self._settled = present and (in_step or len(held) == 1)
+        self._row_sample = min((facts["row_sample"] for facts in held.values()), default=1.0)
+
+    def _of(self, name: str) -> list[int]:
+        return [self._parts[rank][name] for rank in self._counted]
+
+    def _frame(self, group: str, counted_only: bool = False) -> pl.DataFrame:
+        frame = self._frames.get(group)
+        if frame is None:
+            return empty(group).with_columns(rank=pl.lit(0, pl.Int32))
+        if counted_only and len(self._counted) < len(self._parts):
+            return frame.filter(pl.col("rank").is_in(self._counted))
+        return frame
+
+    def _by_rank(self, values: Mapping[int, int]) -> pl.Expr:
+        return pl.col("rank").replace_strict(dict(values), default=0, return_dtype=pl.Int64)
+
+    def _sampled(self, frame: pl.DataFrame, level: int) -> pl.DataFrame:
+        if not level or not frame.height:
+            return frame
+        local = frame.select(pl.col("row") - self._by_rank(self._first_row)).to_series().to_numpy()
+        return frame.filter(pl.Series(in_sample(local, level)))
+
+    def _combined(
+        self, frame: pl.DataFrame, keys: list[str], summed: list[str], **others: pl.Expr
+    ) -> pl.DataFrame:
+        """One line for each value of `keys`, with the number of `parts` that had it."""
+        if not self._shared or not frame.height:
+            return frame.with_columns(parts=len(self._parts))
+        if self._replicated:
+            # A replica that starts a row's drift at its first lookup misses earlier updates, so
+            # the longest distance is the one measured from the earliest start.
+            earliest = "first_step" in frame.columns
+            drift = pl.col("drift")
+            if earliest:
+                frame = frame.with_columns(
+                    pl.when(pl.col("first_step") == pl.col("first_step").min().over(keys))
+                    .then(drift)
+                    .name.keep()
+                )
+            return frame.group_by(keys).agg(
+                pl.col(summed).sum(), drift.nan_max(), parts=pl.len(), **others
+            )
+        counts = pl.col("rank").is_in(self._counted)
+        frame = frame.with_columns(
+            *(pl.col(name) * counts for name in summed),
+            drift=pl.col("drift") ** 2,
+            counts=counts,
+            width=self._by_rank(self._width) * pl.col("drift").is_not_null(),
+        )
+        merged = frame.group_by(keys).agg(
+            pl.col(*summed, "drift", "width").sum(), pl.col("counts").any(), **others
+        )
+        drift = pl.when(pl.col("width") == self._any["dim"]).then(pl.col("drift").sqrt())
+        return merged.filter("counts").with_columns(drift=drift, parts=len(self._parts))
+
+    def _rows(self) -> pl.DataFrame:
+        rows = self._sampled(self._frame("rows"), round(-np.log2(self._row_sample)))
+        steps = {"first_step": pl.col("first_step").min(), "last_step": pl.col("last_step").max()}
+        rows = self._combined(rows, ["row"], ["count", "eval_count"], **steps)
+        return rows if rows["row"].is_sorted() else rows.sort("row")
+
+    def _probes(self) -> pl.DataFrame:
+        probes = self._frame("probes")
+        if len(self._parts) > 1 and probes.height:
+            probes = probes.filter(pl.col("rank").n_unique().over("step") == len(self._parts))
+            probes = probes.with_columns(pl.col("level").max().over("step", "kind"))
+            levels = probes.partition_by("level", as_dict=True)
+            probes = pl.concat(
+                [probes.clear(), *(self._sampled(own, level) for (level,), own in levels.items())]
+            )
+        last = {"last_step": pl.col("last_step").max(), "level": pl.col("level").max()}
+        probes = self._combined(probes, ["step", "kind", "row"], ["lookups"], **last)
+        # A replica's sample lacks only rows that it never looked up. Other kinds need every part.
+        complete = (pl.col("kind") == TYPICAL) | (pl.col("parts") == len(self._parts))
+        return probes.filter(complete).sort("step", "kind", "row")
+
+    def _drift(self, rows: pl.DataFrame, probes: pl.DataFrame, steps: int) -> pl.DataFrame:
+        if len(self._parts) == 1 and not self._shared:
+            return self._frame("drift").with_columns(pl.col("exact") & self._settled)
+        points: list[DriftPoint | None] = []
+        earlier = probes.filter(pl.col("step") < steps - 1, pl.col("lookups") > 0)
+        for (step,), mark in earlier.partition_by("step", as_dict=True).items():
+            typical = mark.filter(kind=TYPICAL)
+            exact = (
+                self._settled and not typical["level"].max() and not typical["drift"].null_count()
+            )
+            top = mark["drift"].drop_nulls().to_numpy().max(initial=0)
+            points.append(drift_point(step, typical["drift"].drop_nulls().to_numpy(), exact, top))
+        exact = self._settled and self._row_sample == 1 and not rows["drift"].null_count()
+        points.append(drift_point(steps - 1, rows["drift"].drop_nulls().to_numpy(), exact))
+        return drift_frame([point for point in points if point is not None])
+
+    def _trail(self, weight: int) -> pl.DataFrame:
+        trail = self._frame("trail", counted_only=True)
+        every = {rank: weight // self._parts[rank]["trail_weight"] for rank in self._counted}
+        if set(every.values()) <= {1}:
+            return trail
+        return trail.filter(pl.int_range(pl.len()) % self._by_rank(every) == 0)
+
+    def _trace(self, level: int) -> pl.DataFrame:
+        trace = self._frame("trace", counted_only=True)
+        if level:
+            trace = trace.filter(pl.Series(in_trace(trace["row"].to_numpy(), level)))
+        return trace.sort("step", maintain_order=True)
+
+    def _vectors(self, rows: pl.DataFrame) -> pl.DataFrame:
+        vectors = self._frame("vectors").unique(
+            ["row", "column"], keep="first", maintain_order=True
+        )
+        vectors = vectors.filter(pl.len().over("row") == self._any["dim"])
+        known = rows.filter(pl.col("row").is_in(vectors["row"].unique().to_list()))
+        hottest = known.sort(
+            pl.col("count") + pl.col("eval_count"), descending=True, maintain_order=True
+        )
+        return vectors.join(hottest.head(_VECTORS), on="row", how="semi").sort("row", "column")
+
+    def result(self, steps: int) -> tuple[Json, Frames]:
+        rows, probes, held = self._rows(), self._probes(), list(self._parts.values())
+        largest = {
+            name: max(self._of(name), default=self._any[name])
+            for name in ("trail_weight", "trace_level", "trace_first_step")
+        }
+        shares = [f["effective_rank_share"] for f in held if f["effective_rank_share"] is not None]
+        overflows = self._any["overflow_lookups"] is not None
+        non_finite = max(
+            int((~rows["drift"].is_finite()).sum()), *(f["non_finite_rows"] for f in held), 0
+        )
+        facts = {
+            **(held[0] if held else self._any),
+            **{name: sum(self._of(name)) for name in _SUMMED},
+            **largest,
+            "shards": [shard for facts in held for shard in facts["shards"]],
+            "overflow_lookups": sum(self._of("overflow_lookups")) if overflows else None,
+            "non_finite_rows": non_finite,
+            "effective_rank_share": max(shares, default=None),
+            "whole": self._settled and all(facts["whole"] for facts in held),
+            "row_sample": self._row_sample,
+            "heat_steps": 1 << heat_shift(steps),
+        }
+        frames = {
+            "rows": rows,
+            "drift": self._drift(rows, probes, steps),
+            "heat": self._frame("heat", counted_only=True),
+            "trail": self._trail(largest["trail_weight"]),
+            "trace": self._trace(largest["trace_level"]),
+            "probes": probes,
+            "vectors": self._vectors(rows),
+            "labels": self._frame("labels").unique("row", keep="first").sort("row"),
+        }
+        return facts, {group: frames[group].select(*schema) for group, schema in SCHEMAS.items()}
