@@ -102,10 +102,20 @@ class TableMerge:
         rows = self._combined(rows, ["row"], ["count", "eval_count"], **steps)
         return rows if rows["row"].is_sorted() else rows.sort("row")
 
+    def _common_marks(self, probes: pl.DataFrame) -> list[int]:
+        """The steps marked by every rank that had looked anything up by then."""
+        begun = self._frame("rows").group_by("rank").agg(pl.col("first_step").min()).rows()
+        marked = probes.group_by("step").agg(pl.col("rank").unique()).rows()
+        return [
+            step
+            for step, ranks in marked
+            if {rank for rank, first in begun if first <= step} <= set(ranks)
+        ]
+
     def _probes(self) -> pl.DataFrame:
         probes = self._frame("probes")
         if len(self._parts) > 1 and probes.height:
-            probes = probes.filter(pl.col("rank").n_unique().over("step") == len(self._parts))
+            probes = probes.filter(pl.col("step").is_in(self._common_marks(probes)))
             probes = probes.with_columns(pl.col("level").max().over("step", "kind"))
             levels = probes.partition_by("level", as_dict=True)
             probes = pl.concat(

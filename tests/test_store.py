@@ -1,0 +1,323 @@
+"""Saving, loading, and one process's log directory."""
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+import zoo
+from torch import nn, tensor
+
+import recviz
+from recviz.capture import _writer
+from recviz.run._store import _files
+
+pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def recorded(steps=9, **options):
+    case = zoo.build("fused")
+    labels = {"item": {1: "</script><b>é", 2: None}}
+    with recviz.track(case.model, labels, watch={"item": [59]}, **options) as tracker:
+        for step, batch in enumerate(zoo.batches(steps, limits={**zoo.LIMITS, "uid": 45})):
+            case.model.train(step != 3)
+            case.step(batch)
+        case.model.state_dict()["sparse.embedding_bags.tag.weight"][0] = torch.nan
+    return tracker.snapshot()
+
+
+def plain(value):
+    if dataclasses.is_dataclass(value):
+        return {name: plain(part) for name, part in vars(value).items()}
+    if isinstance(value, (tuple, list)):
+        return [plain(part) for part in value]
+    return repr(value.tolist() if isinstance(value, np.ndarray) else value)
+
+
+def everything(run):
+    tables = run.tables()["table"]
+    frames = [
+        run.tables(),
+        run.features(),
+        run.strides(),
+        run.lengths(),
+        run.drift(),
+        run.shards(),
+        run.ranks(),
+    ]
+    frames += [query(table) for query in (run.rows, run.history) for table in tables]
+    figures = [run.plot.strides(), run.plot.drift()]
+    figures += [
+        run.plot.heatmap(table, order=order) for table in tables for order in ("row", "popularity")
+    ]
+    return [(f.schema, repr(f.rows())) for f in frames], [f.to_json() for f in figures], repr(run)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+def steps_in(directory):
+    try:
+        return recviz.load(directory).steps
+    except FileNotFoundError:
+        return None
+
+
+@pytest.mark.parametrize("steps", [0, 9, 140])
+def test_everything_is_the_same_after_loading(steps, tmp_path):
+    run = recorded(steps, log_dir=tmp_path / "log")
+    run.save(tmp_path / "deep" / "run")
+    loaded = recviz.load(str(tmp_path / "deep" / "run"))
+    assert plain(loaded._record) == plain(run._record)
+    assert everything(loaded) == everything(run) == everything(recviz.load(tmp_path / "log"))
+
+
+def test_a_sampled_run_is_the_same_after_loading(tmp_path):
+    model = nn.Embedding(100_000, 8)
+    with recviz.track(model, log_dir=tmp_path / "log", memory="500KB") as tracker:
+        for ids in torch.randint(0, 100_000, (30, 3000)):
+            model(ids)
+    run = tracker.snapshot()
+    run.save(tmp_path / "run")
+    assert not run.tables()["exact"].any()
+    assert plain(recviz.load(tmp_path / "run")._record) == plain(run._record)
+    assert everything(recviz.load(tmp_path / "log")) == everything(run)
+
+
+def test_polars_reads_the_files_directly(tmp_path):
+    run = recorded()
+    run.save(tmp_path)
+    rows = pl.read_parquet(tmp_path / "rows-*.parquet").filter(table="sparse.embedding_bags.item")
+    assert rows.drop("table").rows() == run.rows("item").drop("label").rows()
+
+
+def test_loading_and_showing_import_no_torch(tmp_path):
+    recorded(log_dir=tmp_path / "log").save(tmp_path / "run")
+    script = f"""
+import sys, recviz
+from recviz.widgets import _outputs
+for name in ("run", "log"):
+    run = recviz.load({str(tmp_path)!r} + "/" + name)
+    recviz.show(run), run.plot.heatmap("item"), run.prune_plan(0.5)
+    _outputs.Outputs(run, "snapshot")
+print("torch" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.count("recviz Run: 9 steps") == 2 and output.endswith("False\n")
+
+
+def test_saving_again_replaces_the_run_and_keeps_other_files(tmp_path):
+    recorded(3).save(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    recorded(5).save(tmp_path)
+    assert recviz.load(tmp_path).steps == 5 and (tmp_path / "notes.txt").read_text() == "mine"
+    assert len(list(tmp_path.glob("rows-*"))) == 1
+
+
+@pytest.mark.parametrize("what", ["file", "folder", "foreign", "log", "part"])
+def test_saving_destroys_nothing_else(what, tmp_path):
+    target = tmp_path / "target"
+    if what == "file":
+        target.write_text("mine")
+    elif what in ("log", "part"):
+        recorded(2, log_dir=target)
+        target = target if what == "log" else next(target.glob("*/rank-*"))
+    else:
+        target.mkdir()
+        (target / ("run.json" if what == "foreign" else "rows.parquet")).write_text("{}")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(FileExistsError, match="Nothing was written"):
+        recorded(2).save(target)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_a_save_that_stops_at_any_file_leaves_the_earlier_run(tmp_path, monkeypatch):
+    old, new, sync = recorded(3), recorded(5), os.fsync
+    old.save(tmp_path)
+    names, allowed = sorted(os.listdir(tmp_path)), 0
+
+    def failing(file):
+        calls.append(file)
+        if len(calls) > allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(file)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    while True:
+        calls = []
+        try:
+            new.save(tmp_path)
+            break
+        except OSError:
+            assert recviz.load(tmp_path).steps == 3 and sorted(os.listdir(tmp_path)) == names
+            allowed += 1
+    assert allowed > 5 and recviz.load(tmp_path).steps == 5
+
+
+def edit(folder, **changes):
+    path = folder / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def halve(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda f: halve(f / "run.json"), r"run\.json is damaged \(truncated"),
+        (lambda f: halve(next(f.glob("rows-*"))), r"rows-\w+\.parquet is damaged \(truncated"),
+        (lambda f: next(f.glob("heat-*")).unlink(), r"heat-\w+\.parquet, which is missing"),
+        (lambda f: (f / "run.json").write_text("[1]"), r"run\.json was not written by recviz"),
+        (lambda f: edit(f, version=2), r"run\.json has format version 2.*Upgrade recviz"),
+        (lambda f: edit(f, tables=[{}]), r"run\.json is damaged.*does not follow the format"),
+        (lambda f: edit(f, files={"rows": "../elsewhere.parquet"}), r"run\.json is damaged"),
+    ],
+)
+def test_a_bad_run_names_the_file_and_the_cause(harm, message, tmp_path):
+    recorded(3).save(tmp_path)
+    harm(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        recviz.load(tmp_path)
+
+
+def test_what_is_no_run(tmp_path):
+    for path, message in [(tmp_path, "Has the job started"), (tmp_path / "typo", "does not exist")]:
+        with pytest.raises(FileNotFoundError, match=message):
+            recviz.load(path)
+    with pytest.raises(ValueError, match="is a file, not a run"):
+        recviz.load(__file__)
+
+
+@pytest.mark.parametrize("name", ["run-v1", "log-v1"])
+def test_the_frozen_samples_open(name):
+    """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
+    run = recviz.load(SAMPLES / name)
+    assert run.rows("item").rows() == [(1, 2, 0, 0, 1, 10.0, "tea"), (2, 1, 0, 1, 1, 5.0, None)]
+    assert run.drift().select("step", "p50", "max", "exact").rows() == [
+        (0, 5, 5, True),
+        (1, 7.5, 10, True),
+    ]
+    assert run.strides().rows() == [("item", 0, 1, 1), ("item", 0, 2, 1)]
+    assert run.history("item", "tea").rows() == [(1, 0, 1, 5), (1, 1, 2, 10)]
+    assert run.ranks().rows() == [(0, 2, "finished", 3)]
+    assert np.nansum(run.plot.heatmap("item").data[0].customdata[..., 0]) == 3
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(_writer, "_GAP", 0.01)
+    monkeypatch.setattr(_writer, "_IDLE", 0.05)
+
+
+def test_a_log_follows_training_off_its_thread_and_does_not_grow(tmp_path, eager, monkeypatch):
+    threads, put, sizes = set(), _files._put, []
+    monkeypatch.setattr(
+        _files, "_put", lambda *args: (threads.add(threading.current_thread()), put(*args))
+    )
+    model = nn.Embedding(50, 4)
+    tracker = recviz.track(model, log_dir=tmp_path, memory="200KB")
+    for steps in (2000, 4000):
+        for ids in torch.randint(0, 50, (2000, 8)):
+            model(ids)
+        wait_for(lambda steps=steps: steps_in(tmp_path) == steps)
+        assert recviz.load(tmp_path).ranks()["status"].to_list() == ["running"]
+        time.sleep(0.2)
+        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*.*")))
+    assert threading.main_thread() not in threads
+    tracker.detach()
+    assert recviz.load(tmp_path).ranks().rows() == [(0, 4000, "finished", 32_000)]
+    assert sizes[1] < 1.2 * sizes[0]
+
+
+def test_a_restart_neither_overwrites_nor_mixes(tmp_path):
+    recorded(3, log_dir=tmp_path)
+    recorded(5, log_dir=tmp_path)
+    first, _ = sorted(tmp_path.iterdir())
+    run = recviz.load(tmp_path)
+    assert run.steps == 5 and "latest of 2 attempts" in run.notes[0] and first.name in run.notes[0]
+    assert (recviz.load(first).steps, recviz.load(first).notes) == (3, ())
+
+
+@pytest.mark.filterwarnings("always::recviz.RecvizWarning")
+@pytest.mark.parametrize("trouble", ["full", "unwritable"])
+def test_a_bad_disk_warns_once_and_writing_resumes(trouble, tmp_path, eager, monkeypatch, recwarn):
+    def full(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model, log = nn.Embedding(9, 2), tmp_path / "blocked" / "log"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full) if trouble == "full" else log.parent.write_text("")
+        tracker = recviz.track(model, log_dir=log)
+        for _ in range(10):
+            model(tensor([1]))
+            time.sleep(0.02)
+        (note,) = wait_for(lambda: tracker.snapshot().notes)
+    assert f"cannot write to {log}" in note and ("No space" in note) == (trouble == "full")
+    if trouble == "unwritable":
+        log.parent.unlink()
+    tracker.detach()
+    assert [w.category for w in recwarn] == [recviz.RecvizWarning]
+    assert (recviz.load(log).steps, tracker.snapshot().notes) == (10, ())
+
+
+JOB = """
+import os, sys, torch, recviz
+from recviz import _pace
+from recviz.capture import _writer
+_writer._GAP, _pace.SHARE = 0.001, 1.0
+model = torch.nn.Embedding(10, 2)
+for directory in sys.argv[1:-1]:
+    if os.fork() == 0:
+        recviz.track(model, log_dir=directory)
+        while True:
+            model(torch.tensor([1, 2, 2]))
+recviz.track(model, log_dir=sys.argv[-1])
+for _ in range(7):
+    model(torch.tensor([1, 2, 2]))
+"""
+
+
+def test_exiting_completes_the_log_and_a_kill_leaves_what_was_flushed(tmp_path):
+    *killed, exited = (tmp_path / str(index) for index in range(4))
+    job = subprocess.Popen([sys.executable, "-c", JOB, *killed, exited], start_new_session=True)
+    try:
+        for turn, directory in enumerate(killed):
+            seen = wait_for(lambda directory=directory: steps_in(directory))
+            pid = json.loads(next(directory.rglob("run.json")).read_text())["part"]["pid"]
+            time.sleep(0.013 * turn)
+            os.kill(pid, signal.SIGKILL)
+            wait_for(
+                lambda directory=directory: recviz.load(directory).ranks()["status"][0] == "stale"
+            )
+            run = recviz.load(directory)
+            assert run.steps >= seen and "Rank 0: stale" in run.notes[0]
+            assert zoo.counts_of(run, "embedding") == {1: run.steps, 2: 2 * run.steps}
+        assert job.wait(120) == 0
+    finally:
+        subprocess.run(["kill", "-9", "--", f"-{job.pid}"], capture_output=True, check=False)
+    assert recviz.load(exited).ranks().rows() == [(0, 7, "finished", 21)]
+
+
+def test_a_log_can_be_moved(tmp_path):
+    run = recorded(log_dir=tmp_path / "here")
+    shutil.move(tmp_path / "here", tmp_path / "there")
+    assert everything(recviz.load(tmp_path / "there")) == everything(run)
