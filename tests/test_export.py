@@ -18,6 +18,7 @@ from torchrec.modules.feature_processor_ import (
     PositionWeightedModuleCollection,
 )
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.regroup import KTRegroupAsDict
 
 import recviz
 from recviz.deploy import export, restore
@@ -251,16 +252,31 @@ def test_a_variable_batch_without_inverse_indices():
         assert_close(module(batch(1, 7)), model(batch(1, 7)))
 
 
-def test_a_branch_on_the_batch_size_is_never_silently_wrong():
+def test_attention_and_regrouping_serve_a_batch_of_one():
+    def forward(self, batch):
+        groups = self.regroup([self.sparse(batch)])
+        return self.attend(groups["items"].view(batch.stride(), -1, zoo.DIM)), groups["user"]
+
+    regroup = KTRegroupAsDict([["uid"], ["iid", "seen@tag"]], ["user", "items"])
+    attend = nn.TransformerEncoderLayer(zoo.DIM, 2, 16, batch_first=True)
+    check(Model(forward, sparse=bags(), regroup=regroup, attend=attend).eval(), one_kjt)
+
+
+def test_a_restored_model_exports_again():
+    check(restore(export(randomized(Scorer(processed())), one_kjt(EXAMPLE))), one_kjt)
+
+
+@pytest.mark.parametrize(("asks", "size"), [(lambda n: n % 2, 6), (lambda n: n == 1, 1)])
+def test_a_branch_on_the_batch_size_is_asserted(asks, size):
     model = Model(
-        lambda self, batch: self.s(batch) * (2 if batch.stride() % 2 else 3), s=Scorer(bags())
+        lambda self, batch: self.s(batch) * (2 if asks(batch.stride()) else 3), s=Scorer(bags())
     )
     program = reloaded(export(model, one_kjt(EXAMPLE)))
-    odd, even = (zoo.kjt(zoo.batches(1, size=size)[0]) for size in (7, 6))
+    alike, unlike = (zoo.kjt(zoo.batches(1, size=n)[0]) for n in (7, size))
     for module in (restore(program), program.module()):
-        assert_close(module(odd), model(odd))
+        assert_close(module(alike), model(alike))
         with pytest.raises(RuntimeError, match="Runtime assertion failed"):
-            module(even)
+            module(unlike)
 
 
 def fingerprint(model):

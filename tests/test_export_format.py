@@ -126,6 +126,8 @@ def test_wrong_arguments():
         export(bags(True), one_kjt(EXAMPLE))
     with pytest.raises(ValueError, match="needs 'iid', 'seen'"):
         export(bags(), one_kjt({"uid": [[1]]}))
+    with pytest.raises(RuntimeError, match="Call it before the model"):
+        export(Model(lambda self, batch: self.s(dedup(batch)), s=bags()), one_kjt(EXAMPLE))
     restored = restore(export(Scorer(bags(True)), (zoo.kjt(EXAMPLE, weighted=True),)))
     with pytest.raises(ValueError, match="has no weights"):
         restored(zoo.kjt(EXAMPLE))

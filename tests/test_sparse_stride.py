@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 
+from recviz.deploy import export
 from recviz.sparse import dedup, expand, keep_stride
 
 INVERSE = {"a": [0, 1, 1, 0, 0], "b": [2, 2, 0, 1, 2]}
@@ -103,8 +104,6 @@ def test_an_exported_program_sees_the_true_stride(case):
 
 
 def test_an_explicit_stride_can_be_dynamic():
-    from recviz.deploy import export
-
     file = io.BytesIO()
     torch.export.save(export(Examples(), (variable(stride=9),)), file)
     ones, _ = torch.export.load(file).module()(keep_stride(variable(stride=4)))

@@ -29,6 +29,11 @@ def dedup(
     already is expanded first. Dtypes and device are kept, and `kjt` is left as it was. The result
     has been through `keep_stride`.
     """
+    if torch.compiler.is_exporting():
+        raise RuntimeError(
+            "dedup cannot be exported, because what it does depends on the ids. Call it before "
+            "the model, and export with a deduplicated batch."
+        )
     kjt = expand(kjt)
     keys, examples, weights = list(kjt.keys()), kjt.stride(), kjt.weights_or_none()
     group_of = _number_groups(keys, groups or ())

@@ -8,9 +8,10 @@ from inspect import Parameter, signature
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental import _config as shapes_config
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
@@ -39,8 +40,9 @@ def export(
     if kwargs:
         _name_keywords(traced, list(kwargs))
     inputs = pytree.tree_map(as_example, (tuple(args), dict(kwargs or {})), is_leaf=is_batch)
+    not_one = _NotOne()
     # Otherwise torch assumes that no dynamic size is 0 or 1, and freezes those that are.
-    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with shapes_config.patch(backed_size_oblivious=True), not_one:  # type: ignore[attr-defined]
         program = torch.export.export(
             traced,
             *inputs,
@@ -49,6 +51,7 @@ def export(
             # Guards would be checked only while the program has its example inputs.
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+    not_one.lift(program)
     # torch saves these by pickling, and loading a pickled KJT takes weights_only=False.
     program.example_inputs = None
     return program
@@ -62,6 +65,38 @@ def _name_keywords(module: nn.Module, names: list[str]) -> None:
         forward: Any = partial(module.forward)
         forward.__signature__ = declared.replace(parameters=[*known.values(), *extra])
         module.forward = forward
+
+
+class _NotOne(TorchFunctionMode):
+    """Notes where torch's own operators assume that a size is not 1, and lifts that afterwards.
+
+    `reshape` or attention asks only to learn whether it could skip a copy, and what is traced is
+    right for 1 too. Where the model's code asks, it may branch, so that assertion must stay.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._needless: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fake: Any = torch._guards.active_fake_mode()
+        shapes = fake and fake.shape_env
+        # Under None are the assertions about the sizes of inputs.
+        known = len(shapes.deferred_runtime_asserts.get(None, ())) if shapes else 0
+        result = func(*args, **(kwargs or {}))
+        for check in shapes.deferred_runtime_asserts.get(None, ())[known:] if shapes else ():
+            if getattr(check.expr, "rel_op", None) == "!=" and check.expr.rhs == 1:
+                self._needless.append(f"expression {check.expr} on node")
+        return result
+
+    def lift(self, program: ExportedProgram) -> None:
+        assertion = torch.ops.aten._assert_scalar.default
+        for module in program.graph_module.modules():
+            if isinstance(module, fx.GraphModule):
+                for node in module.graph.find_nodes(op="call_function", target=assertion):
+                    if any(text in str(node.args[1]) for text in self._needless):
+                        module.graph.erase_node(node)
+                module.recompile()
 
 
 def _free_sizes(inputs: Any) -> ShapesCollection:
