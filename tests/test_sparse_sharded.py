@@ -52,6 +52,18 @@ def test_outputs_match_before_and_after_updates(sharding, pooling):
     torch.testing.assert_close(train(dedup(kjt)), expected)
 
 
+@pytest.mark.usefixtures("one_rank")
+def test_a_sharded_collection_cannot_change_to_variable_batches():
+    """The limit that docs/batches.md warns of, and the order that it advises."""
+    kjt = to_kjt(pl.DataFrame({"user": [0, 0], "seen": [[2, 3], []]}), ["user", "seen"])
+    model = sharded("table-wise", PoolingType.SUM)
+    expected = model(kjt).values()
+    with pytest.raises(AssertionError, match="variable batch dist is not initialized"):
+        model(dedup(kjt))
+    model = sharded("table-wise", PoolingType.SUM)
+    torch.testing.assert_close([model(b).values() for b in (dedup(kjt), kjt)], [expected] * 2)
+
+
 ROWS = {"user": 7, "item": 12}
 FEATURES = {"user": ["uid"], "item": ["iid", "seen"]}
 KINDS = {
