@@ -98,8 +98,7 @@ def test_refuses_a_plan_for_another_model_before_changing_anything():
         pass
 
 
-def check_sharding(how, folder):
-    plan = planned(zoo.build("ebc"), {"user": 9, "item": 0.5})
+def check_sharding(how, plan, folder):
     case = zoo.sharded(zoo.ebc, how)
     wanted = check_masks_and_restores(case, plan)
     save_pruned(case.model, plan, folder / how)
@@ -114,11 +113,21 @@ def check_sharding(how, folder):
 SHARDINGS = ("table", "column", "row", "data")
 
 
-def on_each_rank(folder):
-    return ranks.each({how: partial(check_sharding, how, folder) for how in SHARDINGS})
+def on_each_rank(plan, folder):
+    case = zoo.sharded(zoo.ebc, "row")
+    with recviz.track(case.model, log_dir=folder / "log") as tracker:
+        for batch in zoo.batches(3):
+            case.step(batch)
+    with pytest.raises(ValueError, match=r"lacks rank.*log_dir"):
+        tracker.snapshot().prune_plan(0.5)
+    return ranks.each({how: partial(check_sharding, how, plan, folder) for how in SHARDINGS})
 
 
-def test_masking_and_saving_on_two_ranks(tmp_path):
-    results = ranks.run(on_each_rank, tmp_path)
+def test_planning_masking_and_saving_on_two_ranks(tmp_path):
+    plan = planned(zoo.build("ebc"), {"user": 9, "item": 0.5})
+    results = ranks.run(on_each_rank, plan, tmp_path)
     for how in SHARDINGS:
         assert ranks.outcome(results, how) == [True, True]
+    # Each rank was fed the batches that the plan was made from.
+    merged = recviz.load(tmp_path / "log").prune_plan({"user": 9, "item": 0.5})
+    assert all(merged.kept(table).equals(plan.kept(table)) for table in zoo.ROWS)

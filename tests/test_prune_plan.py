@@ -1,6 +1,8 @@
 """Plans, against a plain-Python ranking of the lookups that were made."""
 
 import random
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -162,6 +164,19 @@ def test_refuses_drift_that_is_unmeasured_or_not_finite():
     with pytest.raises(ValueError, match="row 2 holds NaN"):
         run.prune_plan({"broken": 1}, by="drift")
     assert run.prune_plan(1).kept("computed").to_list() == [2]
+
+
+def test_a_saved_run_plans_the_same_without_torch(tmp_path):
+    run = recorded()[0]
+    run.save(tmp_path / "run")
+    script = f"""
+import sys, recviz
+plan = recviz.load({str(tmp_path / "run")!r}).prune_plan("200B", by="drift")
+print(plan.kept("a").to_list(), plan.bytes_saved, "torch" in sys.modules)
+"""
+    plan = run.prune_plan("200B", by="drift")
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == f"{plan.kept('a').to_list()} {plan.bytes_saved} False\n"
 
 
 def test_repr():

@@ -294,6 +294,19 @@ def odd():
     return EmbeddingBagCollection([EmbeddingBagConfig(4, 3, "item", feature_names=["iid"])])
 
 
+@both
+def test_an_odd_width_shrunk_in_meta_and_inference_modes(shard, path):
+    model, batch = odd(), zoo.kjt({"iid": [[1], [3]]})
+    with recviz.track(model) as tracker:
+        wanted = model(batch)
+    save_pruned(model, tracker.snapshot().prune_plan(2), path)
+    with torch.inference_mode():
+        with torch.device("meta"):
+            served = shrink(odd(), {"item": 2}, shard=shard)
+        load_pruned(served, path)
+        assert_close(served(batch), wanted, 0.003)
+
+
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize(
     ("make", "arguments", "error", "text"),

@@ -186,6 +186,11 @@ def _choose(table: TableRecord, size: int, by: str) -> _Choice:
 def plan(record: RunRecord, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
     if by not in _RANKINGS:
         raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
+    if missing := [rank.rank for rank in record.ranks if rank.status == "missing"]:
+        raise ValueError(
+            f"This Run's counts are not exact: it lacks rank {missing[0]} of its "
+            "job. Pass `log_dir` to track on every rank, and plan from `recviz.load(log_dir)`."
+        )
     tables = {table.name: table for table in record.tables}
     if not any(table.lookups for table in record.tables):
         raise ValueError("This Run has no lookups to rank rows by. Run the tracked model first.")

@@ -44,9 +44,12 @@ class Slot(NamedTuple):
         bits = self.kernel.embedding_specs[self.position][3].bit_rate()
         if bits == 16:
             return values.half().view(torch.uint8)
+        dim, extra = values.shape[1], self.kernel.scale_bias_size_in_bytes
+        if dim % 2:  # The operator wants an even width. A repeated column keeps the row's range.
+            values = torch.cat([values, values[:, :1]], dim=1)
         packed = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(values.float(), bits)
-        # The operator puts a row's scale and bias last, and the kernel wants them first.
-        return packed.roll(self.kernel.scale_bias_size_in_bytes, dims=1)
+        # It puts a row's scale and bias last, and the kernel wants them first.
+        return torch.cat([packed[:, -extra:], packed[:, : dim * bits // 8]], dim=1)
 
     def fill(self, stored: Tensor, kept: Tensor | None) -> None:
         rows, _ = self.kernel.split_embedding_weights(split_scale_shifts=False)[self.position]

@@ -125,9 +125,11 @@ def shrink(
         quantized = table in kinds and id(table.parameter()) not in others
         _check_table(table, sizes[table], kinds.get(table), quantized)
 
-    # What `deepcopy` finds in its memo it takes as copied, so no float table is ever duplicated.
-    memo: dict[int, Any] = {key: _on_host(tensor) for key, tensor in others.items()}
-    for collection, own in members.items():
-        shapes = {name: (t.name, int(sizes[t]), kinds[t]) for name, t in own.items()}
-        memo[id(collection)] = build(collection, shapes, shard)
-    return copy.deepcopy(unwrap(model), memo).eval()
+    # The caller may still be inside `torch.device("meta")`, or in inference mode.
+    with torch.device("cpu"), torch.inference_mode(False):
+        # What `deepcopy` finds in its memo it takes as copied, so no float table is duplicated.
+        memo: dict[int, Any] = {key: _on_host(tensor) for key, tensor in others.items()}
+        for collection, own in members.items():
+            shapes = {name: (t.name, int(sizes[t]), kinds[t]) for name, t in own.items()}
+            memo[id(collection)] = build(collection, shapes, shard)
+        return copy.deepcopy(unwrap(model), memo).eval()
