@@ -48,8 +48,9 @@ class Shard(NamedTuple):
     remaps: bool = False
 
     def blocks(self, count: int) -> Iterator[slice]:
-        # On a CPU, a block that stays in cache through the hash's passes is several times faster.
-        size = 1 << (19 if self.live.device.type == "cpu" else 25)
+        # On a CPU, 2**15 words stay in cache through the hash's passes. They are also too few for
+        # torch to use its threads, which wait for each other at every pass on a busy host.
+        size = 1 << (18 if self.live.device.type == "cpu" else 25)
         rows = max(size // (self.area.columns * self.live.element_size()), 1)
         return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
 
