@@ -41,25 +41,28 @@ def _size(word: str) -> int | str:
 
 def parse(line: str) -> Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("model", nargs="?")
+    parser.add_argument("source", nargs="*")
     parser.add_argument("-o", "--output")
     parser.add_argument("--labels", type=_unquoted)
     parser.add_argument("--skip", type=_unquoted, action="append", default=[])
     parser.add_argument("--memory", type=_size)
+    parser.add_argument("--watch", type=_unquoted)
+    parser.add_argument("--log-dir")
     # Not for users: what `%%recviz` is rewritten to.
     parser.add_argument("--this-cell", action="store_true")
     arguments = parser.parse_args(_words(line))
+    arguments.source = " ".join(arguments.source)
     name = arguments.output
     if name is not None and (not name.isidentifier() or iskeyword(name)):
         parser.error(f"-o needs a variable name, not {name!r}")
     return arguments
 
 
-def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
+def evaluate(expression: str, namespace: dict[str, Any], hint: str = "") -> Any:
     try:
         return eval(expression, namespace)
     except Exception as error:
         raise UsageError(
             f"%recviz could not evaluate `{expression}` ({type(error).__name__}: {error}). "
-            "Give a Python expression, and define its variables first."
+            f"Give a Python expression, and define its variables first.{hint}"
         ) from error

@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from IPython.core.error import UsageError
-from recviz._ext._arguments import evaluate
 from torch import nn
 
 from recviz._names import listing
@@ -22,12 +21,12 @@ def holders(model: nn.Module) -> set[nn.Module]:
     return found and found.union(*map(holders, model.children()))
 
 
-def named_model(expression: str, namespace: dict[str, Any]) -> nn.Module:
-    model = evaluate(expression, namespace)
+def checked(model: object, expression: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"`{expression}` is of type {type(model).__name__}, but %recviz needs a "
-            "torch.nn.Module. Give it the model, as in `%recviz model`."
+            "torch.nn.Module, or else a path, a Run or a Tracker. "
+            "Give it the model, as in `%recviz model`."
         )
     return model
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from dataclasses import dataclass
 from textwrap import dedent
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,10 @@ from IPython.core.magic import (
     no_var_expand,
     output_can_be_silenced,
 )
-from recviz._ext import _arguments
+from recviz._ext import _arguments, _paths
 
 import recviz
+from recviz.widgets._show import Following, is_showable
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,6 +43,13 @@ def _inline_cell_form(lines: list[str]) -> list[str]:
     if not match or not body.strip() or body.lstrip().startswith("%%"):
         return lines
     return [f"%recviz --this-cell {match[1] or ''}\n", *body.splitlines(keepends=True)]
+
+
+def _only_model(namespace: dict[str, Any]) -> str:
+    # Imported late because it needs torch, which showing a path does not.
+    from recviz._ext import _models
+
+    return _models.only_model(namespace)
 
 
 @dataclass
@@ -69,11 +78,16 @@ class RecvizMagics(Magics):
 
           %recviz [MODEL] [options]     track in this cell and in later ones
           %%recviz [MODEL] [options]    track in this cell only
-          %recviz off                   detach every tracker that the magic attached
+          %recviz PATH [-o NAME]        open a saved run, or follow a job's log_dir
+          %recviz off                   detach the magic's trackers and stop following paths
 
         MODEL is a Python expression, such as `model` or `trainer.model`. Without it, the one
         model with embedding tables among your variables is tracked. Running the magic again
         replaces the earlier tracker of that model or that expression.
+
+        PATH has a slash, as in `runs/today` or `./logs`, or is quoted, and need not exist yet.
+        A variable that holds a path, a Run or a Tracker works too. For a path, -o stores an
+        object whose `snapshot()` is the Run as it stands and whose `detach()` stops following.
 
         Options::
 
@@ -81,6 +95,8 @@ class RecvizMagics(Magics):
           --labels EXPR        names for rows, such as {"item": titles}
           --skip NAME          leave a table out; may be repeated
           --memory SIZE        the tracker's memory budget (default 1GB)
+          --watch EXPR         rows whose history is kept, such as {"item": [3, "bananas"]}
+          --log-dir PATH       also write the run there as training goes
 
         Example::
 
@@ -89,12 +105,18 @@ class RecvizMagics(Magics):
               train_step(model, batch)
         """
         arguments = _arguments.parse(line)
-        if arguments.model == "off":
+        if arguments.source == "off":
             if cell is not None or line.split("#")[0].strip() != "off":
                 raise UsageError("Write `%recviz off` with one % and no options.")
             self.detach_all()
             return None
-        tracker = self._attach(arguments, {**self.shell.user_ns, **(local_ns or {})})
+        namespace = {**self.shell.user_ns, **(local_ns or {})}
+        expression = arguments.source or _only_model(namespace)
+        source = _paths.source(expression, namespace)
+        if is_showable(source):
+            self._show(source, arguments, cell)
+            return None
+        tracker = self._attach(source, expression, arguments, namespace)
         if arguments.this_cell:
             self._detach_after_cell(tracker)
         if cell is None:
@@ -107,15 +129,35 @@ class RecvizMagics(Magics):
     def detach_all(self) -> None:
         while self._watches:
             self._watches.pop().tracker.detach()
+        if following := sys.modules.get("recviz.widgets._follow"):
+            following.stop_all()
 
-    def _attach(self, arguments: Any, namespace: dict[str, Any]) -> Tracker:
+    def _show(self, source: Any, arguments: Any, cell: str | None) -> None:
+        options = ("labels", "skip", "memory", "watch", "log_dir", "this_cell")
+        if cell is not None or any(getattr(arguments, name) for name in options):
+            raise UsageError(
+                f"`{arguments.source}` is not a model, so there is nothing to track. "
+                f"Write `%recviz {arguments.source}` with one % and no option but -o."
+            )
+        try:
+            shown = recviz.show(source)
+        except (OSError, ValueError) as error:
+            raise UsageError(str(error)) from error
+        if arguments.output:
+            self.shell.user_ns[arguments.output] = shown if isinstance(shown, Following) else source
+
+    def _attach(
+        self, source: object, expression: str, arguments: Any, namespace: dict[str, Any]
+    ) -> Tracker:
         from recviz._ext import _models
 
-        expression = arguments.model or _models.only_model(namespace)
-        model = _models.named_model(expression, namespace)
+        model = _models.checked(source, expression)
         options: dict[str, Any] = {"skip": arguments.skip}
-        if arguments.labels is not None:
-            options["labels"] = _arguments.evaluate(arguments.labels, namespace)
+        for name in ("labels", "watch"):
+            if getattr(arguments, name) is not None:
+                options[name] = _arguments.evaluate(getattr(arguments, name), namespace)
+        if arguments.log_dir is not None:
+            options["log_dir"] = _paths.directory(arguments.log_dir, namespace)
         if arguments.memory is not None:
             options["memory"] = arguments.memory
         try:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import simulated
 
 pytestmark = pytest.mark.browser
 
@@ -99,6 +100,15 @@ class Lab:
         return "*" in "".join(self.page.locator(".jp-InputPrompt").all_text_contents())
 
 
+def launch(playwright):
+    names = ("chromium", "chromium-browser", playwright.chromium.executable_path)
+    chromium = next(filter(None, map(shutil.which, names)), None)
+    if chromium is None:
+        absent = pytest.fail if os.environ.get("CI") else pytest.skip
+        absent("The browser test needs Chromium: run `playwright install chromium`.")
+    return playwright.chromium.launch(executable_path=chromium)
+
+
 @contextmanager
 def serve(folder):
     """Start JupyterLab and Chromium; yields a function that opens a notebook of given cells."""
@@ -114,14 +124,9 @@ def serve(folder):
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
     with sync_api.sync_playwright() as playwright, (folder / "log").open("w") as log:
-        names = ("chromium", "chromium-browser", playwright.chromium.executable_path)
-        chromium = next(filter(None, map(shutil.which, names)), None)
-        if chromium is None:
-            absent = pytest.fail if os.environ.get("CI") else pytest.skip
-            absent("The browser test needs Chromium: run `playwright install chromium`.")
+        browser = launch(playwright)
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         try:
-            browser = playwright.chromium.launch(executable_path=chromium)
             url = _address(server, folder)
             yield lambda name, *cells: Lab(browser, url, token, folder, name, cells)
             browser.close()
@@ -217,5 +222,31 @@ def test_two_hundred_tables_sharpen_and_survive_a_reload(open_notebook):
     page.reload()
     lab.until_heatmap(100)
     assert page.locator(".rv-overview tbody tr").count() == 200
+    assert lab.problems == []
+    page.close()
+
+
+def test_a_log_directory_is_followed_until_its_cell_is_run_again(open_notebook):
+    cells = (
+        "%load_ext recviz\npaths = iter(['runs/today', 'runs/other'])",
+        "%recviz next(paths) -o job",
+        "from recviz.widgets._follow import _followers\n[path.name for path in _followers]",
+    )
+    lab = open_notebook("follow", *cells)
+    page, log = lab.page, lab.folder / "runs" / "today"
+    lab.command("notebook:run-all-cells")
+    page.get_by_text("Waiting for a job to write to").wait_for()
+    simulated.write(log, simulated.record(3), 0, 2)
+    lab.until_heatmap(6)
+    assert page.locator(".rv-notes").text_content().startswith("Rank 1: missing")
+    for rank in range(2):
+        simulated.write(log, simulated.record(5), rank, 2, "finished")
+    lab.until_heatmap(20)
+    page.locator(".rv-status", has_text="finished").wait_for()
+    assert not page.locator(".rv-notes").is_visible()
+
+    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+    lab.command("notebook:run-all-below")
+    page.get_by_text("['other']").wait_for()
     assert lab.problems == []
     page.close()

@@ -77,7 +77,11 @@ def test_a_rebuilt_model_replaces_its_forerunner_and_no_other(shell):
     ("line", "message"),
     [
         ("modle", "could not evaluate `modle`"),
-        ("runs/today", "could not evaluate"),
+        ("trainer.model", r"write `\./trainer.model`"),
+        ("runs/today --skip user", "not a model"),
+        ("{nowhere}/today", "could not fill in"),
+        ("model --watch {'item': [99]}", "not a row"),
+        ("model --log-dir [1]", "must be a path"),
         ("ids", "needs a torch.nn.Module"),
         ("nn.Linear(2, 2)", "embedding"),
         ("model --skip itme", "Did you mean 'item'"),
@@ -105,6 +109,56 @@ def test_options_and_expressions(shell):
     )
     assert lookups(shell) == {"item": 3}
     assert shell.user_ns["t"].snapshot().rows("item")["label"].to_list() == [None, "#1"]
+
+
+@pytest.mark.parametrize(
+    ("line", "folder"),
+    [
+        ("runs/today", "runs/today"),
+        ("runs/2024-01-01/job[1]", "runs/2024-01-01/job[1]"),
+        ("'my runs/#1'", "my runs/#1"),
+        ("my runs/to day", "my runs/to day"),
+        ("./later", "later"),
+        ("~/later", "home/later"),
+        ("where", "a/b"),
+        ("$where", "a/b"),
+        ("{where}/c", "a/b/c"),
+        ("Path(where) / 'c'", "a/b/c"),
+    ],
+)
+def test_paths(shell, line, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    run(shell, "from pathlib import Path\nruns, today, where = 6, 3, 'a/b'")
+    run(shell, f"%recviz {line} -o job", "%recviz model -o t\nmodel(ids);")
+    shell.user_ns["t"].snapshot().save(tmp_path / folder)
+    assert lookups(shell, "job") == {"user": 3, "item": 3}
+
+
+def test_a_bare_name_is_a_path_only_if_a_run_is_there(shell, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models" / "code").mkdir(parents=True)
+    with pytest.raises(UsageError, match="could not evaluate `models`"):
+        run(shell, "%recviz models")
+    run(shell, "%%recviz model --log-dir week-1\nmodel(ids);", "%recviz week-1 -o t")
+    assert lookups(shell) == {"user": 3, "item": 3}
+    assert "recviz Run: 1 step" in capsys.readouterr().out
+
+
+def test_a_run_or_a_tracker_is_shown_as_it_is(shell, capsys):
+    run(shell, "import recviz\nt = recviz.track(model)\nr = t.snapshot()")
+    run(shell, "%recviz t -o same\n%recviz r\n%recviz off\nmodel(ids);")
+    assert lookups(shell, "same")["item"] == 3
+    printed = capsys.readouterr().out
+    assert "recviz Tracker" in printed and "recviz Run" in printed
+    with pytest.raises(UsageError, match="one %"):
+        run(shell, "%%recviz r\n1")
+
+
+def test_watch_and_log_dir(shell, tmp_path):
+    shell.user_ns["where"] = tmp_path / "log"
+    run(shell, "%%recviz model --log-dir where --watch {'item': [8]}\nmodel(ids), model(ids);")
+    assert run(shell, "import recviz\nrecviz.load(where).history('item', 8)").height
 
 
 def test_bare_form_picks_the_outermost_model(shell):

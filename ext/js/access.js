@@ -38,8 +38,8 @@ export function createAccessPanel(change) {
     heat.remark(
       !reason && grid.exact && "Blank cells had no lookups.",
       grid?.exact === false && table.whole && "≈ Estimated from a sample of the lookups.",
-      !table.whole && "≈ A fault lost some lookups.",
-      !reason && coarseness(table),
+      !table.whole && "≈ Some lookups are missing; see the notes above.",
+      !reason && coarseness(frame, table),
     );
     if (reason) return chart.say(reason);
     const trace = heatTrace(grid, order);

@@ -80,8 +80,13 @@ export function createChart(className) {
 export function absence(frame, table) {
   if (!frame.steps) return "Waiting for the first step. Call the model to begin.";
   if (!table.lookups) return "This table has had no lookups yet.";
-  return table.detail ? "" : "This table loads when the kernel is idle.";
+  return table.detail ? "" : leftOut(frame);
 }
 
-export const coarseness = (table) =>
-  table.full ? "" : "Reduced to fit many tables; it sharpens when the kernel is idle.";
+export const leftOut = ({ offline }) =>
+  offline ? "Left out to keep this file small." : "Loads when the kernel is idle.";
+
+export function coarseness({ offline }, table) {
+  if (table.full) return "";
+  return `Reduced to fit many tables${offline ? "" : "; it sharpens when the kernel is idle"}.`;
+}

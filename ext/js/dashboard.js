@@ -6,10 +6,11 @@ import { createDriftPanel } from "./drift.js";
 import { counted } from "./format.js";
 import { decodeFrame } from "./frame.js";
 import { createOverview } from "./overview.js";
+import { createRanksPanel } from "./ranks.js";
 import { createStridesPanel } from "./strides.js";
 import { isDark, watchTheme } from "./theme.js";
 
-const TABS = { access: "Accessed rows", strides: "Strides", drift: "Drift" };
+const TABS = { access: "Accessed rows", strides: "Strides", drift: "Drift", ranks: "Ranks" };
 
 function setChildren(parent, texts, create) {
   const same = (text, index) => parent.children[index].textContent === text;
@@ -19,7 +20,8 @@ function setChildren(parent, texts, create) {
 
 /**
  * Draws into `host`. `plotly` is a promise of plotly.js, and `onFocus(index)` asks for a table
- * in full detail. Returns {update(frameBytes, status), destroy()}.
+ * in full detail, where there is a kernel to ask. Returns {update(frameBytes, status, message),
+ * destroy()}; the message says why there is no frame, or no newer one.
  */
 export function mountDashboard(host, { plotly, onFocus }) {
   const state = { tab: "access", table: null };
@@ -28,18 +30,22 @@ export function mountDashboard(host, { plotly, onFocus }) {
     access: createAccessPanel(change),
     strides: createStridesPanel(change),
     drift: createDriftPanel(change),
+    ranks: createRanksPanel(change),
   };
   const tabs = chooser("rv-tabs", TABS, (tab) => change({ tab }));
   const picker = element("select", { onchange: () => change({ table: picker.selectedIndex }) });
   const [badge, totals, notes] = ["rv-status", "rv-totals", "rv-notes"].map((name) => box(name));
   const stage = box("rv-stage");
+  const waiting = box("rv-message rv-waiting");
+  const controls = box("rv-controls", tabs.node, element("label", {}, "Table", picker));
+  const content = box("", overview.node, controls, stage);
+  waiting.hidden = content.hidden = true;
   const root = box(
     "recviz",
     box("rv-header", element("strong", {}, "recviz"), badge, totals, overview.filter),
     notes,
-    overview.node,
-    box("rv-controls", tabs.node, element("label", {}, "Table", picker)),
-    stage,
+    waiting,
+    content,
   );
   // Keeps JupyterLab's shortcuts from acting on keys meant for the controls.
   root.dataset.lmSuppressShortcuts = "true";
@@ -54,30 +60,37 @@ export function mountDashboard(host, { plotly, onFocus }) {
       const bytes = unread;
       unread = null;
       state.frame = await decodeFrame(bytes);
+      state.frame.offline = !onFocus;
       state.frame.tables.forEach((table, index) => (table.index = index));
     }
     const { frame } = state;
+    setText(badge, (badge.dataset.status = state.status ?? ""));
+    setText(waiting, state.message ?? "");
+    waiting.hidden = Boolean(frame) || !state.message;
+    content.hidden = !frame;
     if (!frame) return;
     const busiest = frame.tables.reduce((a, b) => (b.lookups > a.lookups ? b : a));
     if (busiest.lookups) state.table ??= busiest.index;
     const table = frame.tables[state.table] ?? busiest;
     const lookups = frame.tables.reduce((sum, each) => sum + each.lookups, 0);
     const counts = { step: frame.steps, table: frame.tables.length, lookup: lookups };
+    if (frame.ranks) counts.rank = frame.ranks.status.length;
+    else if (state.tab === "ranks") state.tab = "access";
+    tabs.node.querySelector("[value=ranks]").hidden = !frame.ranks;
     setText(totals, Object.entries(counts).map(([noun, n]) => counted(n, noun)).join(" · "));
-    setText(badge, (badge.dataset.status = state.status));
     showNotes();
     setChildren(picker, frame.tables.map(({ name }) => name), (name) => new Option(name, name));
     if (picker.selectedIndex !== table.index) picker.selectedIndex = table.index;
     tabs.press(state.tab);
     const panel = panels[state.tab];
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
-    if (!table.full && table.lookups) onFocus(table.index);
+    if (!table.full && table.lookups) onFocus?.(table.index);
     overview.draw({ ...state, table });
     await panel.draw({ ...state, table });
   }
 
   function showNotes() {
-    const all = [failure, ...(state.frame?.notes ?? [])].filter(Boolean);
+    const all = [failure, state.frame && state.message, ...(state.frame?.notes ?? [])].filter(Boolean);
     setChildren(notes, all, (note) => box("", note));
   }
 
@@ -112,9 +125,9 @@ export function mountDashboard(host, { plotly, onFocus }) {
   plotly.then((Plotly) => change({ Plotly }), fail);
 
   return {
-    update(bytes, status) {
+    update(bytes, status, message) {
       if (bytes?.byteLength) unread = bytes;
-      change({ status });
+      change({ status, message });
     },
     destroy() {
       resizing.disconnect();

@@ -28,7 +28,7 @@ export function createDriftPanel() {
     bands.remark(
       detail?.bands[0].text.includes("≈") && "≈ The lines come from a sample of the rows.",
       typeof table.driftMax === "string" && "Some weights are not finite, which leaves gaps.",
-      !reason && coarseness(table),
+      !reason && coarseness(frame, table),
     );
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));

@@ -1,10 +1,11 @@
 // The panel of strides: a line per feature, and the chosen feature's distributions.
 
-import { createChart } from "./chart.js";
+import { createChart, leftOut } from "./chart.js";
 import { box, section } from "./dom.js";
 import { about, decimal, percent, whole } from "./format.js";
 import { records } from "./frame.js";
 import { createList } from "./list.js";
+import { rankAxis } from "./ranks.js";
 
 const leanStride = ({ stride, duplication }) => (duplication ? stride / duplication : null);
 const saving = ({ duplication }) => (duplication ? 1 - 1 / duplication : null);
@@ -62,12 +63,24 @@ function tailRemark({ start, high, width }) {
   return far ? `The last bar holds everything up to ${whole(high.at(-1))}.` : "";
 }
 
+function spreadTrace({ rank, least, mean, most }) {
+  const [array, arrayminus] = [most, least].map((ends) => ends.map((y, i) => Math.abs(y - mean[i])));
+  const few = rank.length <= 32;
+  return {
+    x: rank,
+    y: mean,
+    customdata: rank.map((_, i) => [least[i], most[i]]),
+    error_y: { array, arrayminus, color: "#56b4e9", thickness: few ? 2 : 1, width: few ? 6 : 0 },
+    marker: { color: "#0072b2", size: few ? 10 : 4 },
+  };
+}
+
 export function createStridesPanel(change) {
   const list = createList("rv-features", FEATURE_COLUMNS, ({ table, name }) =>
     change({ table, feature: name }),
   );
-  const charts = [createChart("rv-strides"), createChart("rv-lengths")];
-  const [strides, lengths] = charts.map((chart) => section("", chart.node));
+  const charts = [createChart("rv-strides"), createChart("rv-lengths"), createChart("rv-spread")];
+  const [strides, lengths, spread] = charts.map((chart) => section("", chart.node));
   let revealed = null;
 
   async function draw({ Plotly, frame, table, feature: wanted }) {
@@ -81,7 +94,10 @@ export function createStridesPanel(change) {
     revealed = subject;
     strides.entitle(feature ? `Strides of ${feature.name}` : "Strides");
     lengths.entitle(feature ? `Bag lengths of ${feature.name}` : "Bag lengths");
+    spread.entitle(feature ? `Strides of ${feature.name} per rank` : "Strides per rank");
+    spread.node.hidden = !frame.ranks;
     const detail = feature?.detail;
+    spread.remark(detail?.ranks && "The mean, with a line from the smallest to the largest.");
     const sampled = detail && !feature.exact;
     strides.remark(
       sampled && "≈ Deduplicated strides come from a sample of the batches.",
@@ -89,7 +105,7 @@ export function createStridesPanel(change) {
     );
     lengths.remark(detail && tailRemark(detail.lengths));
     if (!detail) {
-      const reason = feature ? "Loads when the kernel is idle." : "No batches yet.";
+      const reason = feature ? leftOut(frame) : "No batches yet.";
       return charts.forEach((chart) => chart.say(reason));
     }
     const both = [barTrace(detail.strides, "Stride"), barTrace(detail.distinct, "Deduplicated")];
@@ -98,8 +114,10 @@ export function createStridesPanel(change) {
     await charts[0].draw(Plotly, "strides", subject, both, barAxis(detail.strides));
     const bags = [barTrace(detail.lengths, "Length")];
     await charts[1].draw(Plotly, "lengths", subject, bags, barAxis(detail.lengths));
+    if (!detail.ranks) return charts[2].say(leftOut(frame));
+    await charts[2].draw(Plotly, "spread", subject, [spreadTrace(detail.ranks)], rankAxis(frame));
   }
 
-  const node = box("rv-panel", list.node, box("rv-across", strides.node, lengths.node));
-  return { node, charts, draw };
+  const across = box("rv-across", strides.node, lengths.node, spread.node);
+  return { node: box("rv-panel", list.node, across), charts, draw };
 }

@@ -15,5 +15,10 @@ export function watchTheme(callback) {
   for (const node of [document.documentElement, document.body]) {
     observer.observe(node, { attributeFilter });
   }
-  return () => observer.disconnect();
+  const preference = matchMedia("(prefers-color-scheme: dark)");
+  preference.addEventListener("change", callback);
+  return () => {
+    observer.disconnect();
+    preference.removeEventListener("change", callback);
+  };
 }

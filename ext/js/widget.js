@@ -1,7 +1,7 @@
 // The adapter between anywidget and the dashboard. recviz/widgets/_widget.py is its other end.
 
 import { mountDashboard } from "./dashboard.js";
-import { inflate } from "./frame.js";
+import { importPlotly } from "./library.js";
 
 const PAGE_PLOTLY = Symbol.for("recviz.plotly");
 
@@ -17,22 +17,8 @@ async function fetchPlotly(model) {
   }
 }
 
-async function importPlotly(model) {
-  const source = await inflate(await fetchPlotly(model), "gzip");
-  // Posing as CommonJS keeps plotly.js away from any AMD loader on the page.
-  const parts = ["const module = {exports: {}}; let define;\n", source, "\nexport { module };"];
-  const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
-  const theirs = globalThis.Plotly;
-  try {
-    return (await import(url)).module.exports;
-  } finally {
-    globalThis.Plotly = theirs;
-    URL.revokeObjectURL(url);
-  }
-}
-
 function sharedPlotly(model) {
-  return (globalThis[PAGE_PLOTLY] ??= importPlotly(model).catch((error) => {
+  return (globalThis[PAGE_PLOTLY] ??= importPlotly(fetchPlotly(model)).catch((error) => {
     delete globalThis[PAGE_PLOTLY];
     throw error;
   }));
@@ -48,9 +34,9 @@ export default {
       model.save_changes();
     }
     const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onFocus });
-    const update = () => dashboard.update(model.get("frame"), model.get("status"));
-    model.on("change:frame", update);
-    model.on("change:status", update);
+    const traits = ["frame", "status", "message"];
+    const update = () => dashboard.update(...traits.map((name) => model.get(name)));
+    for (const name of traits) model.on(`change:${name}`, update);
     update();
     return dashboard.destroy;
   },

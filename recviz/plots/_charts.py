@@ -157,6 +157,45 @@ def _histogram(title: str, things: str, series: dict[str, str]) -> Chart:
     return {"data": traces, "layout": layout}
 
 
+def _per_rank(title: str, *traces: dict[str, Any]) -> Chart:
+    layout = {
+        "xaxis": _axis("Rank", showgrid=False, zeroline=False),
+        "yaxis": _axis(title, rangemode="tozero"),
+        "barmode": "overlay",
+        "legend": _LEGEND,
+    }
+    return {"data": list(traces), "layout": layout}
+
+
+def _load() -> Chart:
+    """Bars for ranks that write, bars for stale ranks, and crosses for missing ones."""
+    hover = "Rank %{x}<br>Lookups: %{y:,}<extra></extra>"
+    bar = {"type": "bar", "hovertemplate": hover, "width": 0.7}
+    return _per_rank(
+        "Lookups",
+        {**bar, "marker": {"color": BLUE, "line": {"width": 0}}, "showlegend": False},
+        {**bar, "marker": {"color": ORANGE, "line": {"width": 0}}, "name": "stale"},
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": "missing",
+            "marker": {"color": RED, "symbol": "x", "size": 9},
+            "cliponaxis": False,
+            "hovertemplate": "Rank %{x} is missing<extra></extra>",
+        },
+    )
+
+
+_SPREAD = {
+    "type": "scatter",
+    "mode": "markers",
+    "cliponaxis": False,
+    "hovertemplate": (
+        "Rank %{x}<br>Mean stride %{y:,.1~f}<br>"
+        "From %{customdata[0]:,} to %{customdata[1]:,}<extra></extra>"
+    ),
+}
+
 CHARTS: dict[str, Chart] = {
     "row": _heatmap("Rows", _axis("Row id")),
     "popularity": _heatmap("Ranks", _axis("Rank by lookups (1 is hottest)", type="log", dtick=1)),
@@ -166,4 +205,6 @@ CHARTS: dict[str, Chart] = {
         "Stride (bags per batch)", "batches", {"as run": BLUE, "if deduplicated": ORANGE}
     ),
     "lengths": _histogram("Bag length (ids per bag)", "bags", {"bags": GREEN}),
+    "load": _load(),
+    "spread": _per_rank("Stride", _SPREAD),
 }

@@ -130,8 +130,12 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
     return lines and [(first, *header), *lines]
 
 
-def picture(run: Run) -> bytes:
+def picture(run: Run | None) -> bytes:
     """A PNG to be shown `WIDTH` pixels wide. Its size does not grow with the run."""
+    if run is None:
+        canvas = Canvas(WIDTH, 34)
+        canvas.text(12, 10, "recviz   waiting for a run to be written", size=1.25)
+        return canvas.png()
     every = run._record.tables
     names = short_names(table.name for table in every)
     tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if run.steps else 0]
@@ -139,7 +143,8 @@ def picture(run: Run) -> bytes:
     notes = [_cut(f"Note: {note}", 150) for note in run.notes[:_MOST_NOTES]]
     y = 50 + len(tables) * _TABLE_HEIGHT
     canvas = Canvas(WIDTH, y + (len(features) + len(notes) + 1) * _LINE)
-    canvas.text(12, 10, f"recviz   steps: {run.steps:,}   tables: {len(every):,}", size=1.25)
+    ranks = f"   ranks: {len(run._record.ranks):,}" if len(run._record.ranks) > 1 else ""
+    canvas.text(12, 10, f"recviz   steps: {run.steps:,}   tables: {len(every):,}{ranks}", size=1.25)
     legend = "Colour is lookups per row per step, on a log scale; ≈ marks an estimate. "
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
     canvas.text(12, 30, legend if tables else "No steps were recorded.", FAINT)

@@ -72,7 +72,7 @@ class Plots:
             figure,
             f"Accessed rows of {self._short[record.name]}",
             "" if record.lookups else "No lookups yet.",
-            "" if record.whole else "A fault lost some lookups.",
+            "" if record.whole else "Some lookups are missing; see run.notes.",
             "Estimated from a sample of the lookups." if record.whole and not grid.exact else "",
         )
 

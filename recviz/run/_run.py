@@ -180,6 +180,15 @@ class Run:
         _files.prepare(folder)
         _files.write(folder, self._record)
 
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the interactive dashboard as one file under 8 MB, which needs no network.
+
+        It replaces the file in one step. With hundreds of tables, each is drawn more coarsely.
+        """
+        from recviz.widgets._page import write
+
+        write(self, Path(path).expanduser())
+
     def _table(self, name: str) -> TableRecord:
         tables = {t.name: t for t in self._record.tables}
         return tables[resolve(name, {t.name: t.aliases for t in tables.values()})]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any
@@ -12,7 +13,7 @@ import polars as pl
 from recviz.plots import _bins
 from recviz.plots._charts import band_data
 from recviz.run import _views
-from recviz.run._record import TableRecord
+from recviz.run._record import Shard, TableRecord
 
 Json = dict[str, Any]
 
@@ -29,6 +30,8 @@ class Detail:
     sampled_rows: int
     label_length: int
     bars: int
+    # With more ranks than this, figures per rank are left out.
+    ranks: int
 
 
 def clipped(text: str, most: int) -> str:
@@ -86,6 +89,24 @@ def _rows(frame: pl.DataFrame, label_length: int) -> Json:
     }
 
 
+def _load(table: TableRecord, most: int) -> Json | None:
+    """The table on each rank that holds some. Lookups add up as in `Run.ranks`."""
+    lookups: Counter[int] = Counter()
+    blocks: dict[int, dict[int, Shard]] = {}
+    for shard in table.shards:
+        lookups[shard.rank] += shard.lookups
+        # Column shards of the same rows touch the same rows.
+        blocks.setdefault(shard.rank, {})[shard.first_row] = shard
+    if len(blocks) > most:
+        return None
+    return {
+        "rank": list(blocks),
+        "lookups": list(lookups.values()),
+        "rows": [sum(shard.rows for shard in own.values()) for own in blocks.values()],
+        "touched": [sum(shard.touched for shard in own.values()) for own in blocks.values()],
+    }
+
+
 def table_detail(table: TableRecord, steps: int, detail: Detail) -> Json:
     count = len(table.drift)
     chosen = np.linspace(count - 1, 0, min(count, detail.columns)).round().astype(int)
@@ -97,6 +118,7 @@ def table_detail(table: TableRecord, steps: int, detail: Detail) -> Json:
         "moved": _rows(_views.most_moved(table, detail.listed_rows), detail.label_length),
         "sample": _rows(_views.typical(table, detail.sampled_rows), detail.label_length // 2),
         "bands": [{**trace, "y": list(map(number, trace["y"]))} for trace in band_data(points)],
+        "load": _load(table, detail.ranks),
     }
 
 
@@ -112,6 +134,17 @@ def feature_line(line: Json, short_name: str, table_index: int) -> Json:
         "length": number(line["mean_length"]),
         "empty": number(line["empty_share"]),
     }
+
+
+def rank_strides(strides: pl.DataFrame) -> dict[str, Json]:
+    """From `Run.strides`: each feature's least, mean and greatest stride on each rank."""
+    stride, batches = pl.col("stride"), pl.col("batches")
+    mean = ((stride * batches).sum() / batches.sum()).round(1)
+    spread = strides.group_by("feature", "rank").agg(
+        least=stride.min(), mean=mean, most=stride.max()
+    )
+    lines = spread.sort("rank").group_by("feature").all().to_dicts()
+    return {line.pop("feature"): line for line in lines}
 
 
 def feature_detail(

@@ -29,11 +29,11 @@ _MOST_NOTES, _NOTE_LENGTH = 30, 600
 # Finest first, each with the bytes that a busy table takes at that detail. The sizes only choose
 # where to start: a frame that comes out too large is made again with less.
 _LEVELS = (
-    (Detail(128, 128, 50, 600, 80, 64), 24_000),
-    (Detail(64, 64, 25, 250, 64, 64), 8_000),
-    (Detail(43, 43, 12, 80, 48, 32), 3_000),
-    (Detail(26, 22, 8, 24, 40, 16), 1_200),
-    (Detail(16, 16, 5, 12, 28, 12), 700),
+    (Detail(128, 128, 50, 600, 80, 64, 8192), 24_000),
+    (Detail(64, 64, 25, 250, 64, 64, 256), 8_000),
+    (Detail(43, 43, 12, 80, 48, 32, 64), 3_000),
+    (Detail(26, 22, 8, 24, 40, 16, 16), 1_200),
+    (Detail(16, 16, 5, 12, 28, 12, 8), 700),
 )
 _FULL = _LEVELS[0][0]
 
@@ -86,6 +86,9 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
     features = run.features().to_dicts()
     frames = (run.strides(), run.strides(deduplicated=True), run.lengths())
     strides, distinct, lengths = map(_bins.by_feature, frames)
+    several = len(run._record.ranks) > 1
+    ranks = run.ranks().to_dict(as_series=False) if several else None
+    spreads = _content.rank_strides(frames[0]) if several else {}
     notes = [_content.clipped(note, _NOTE_LENGTH) for note in run.notes[:_MOST_NOTES]]
     if len(run.notes) > _MOST_NOTES:
         notes.append(f"{len(run.notes) - _MOST_NOTES:,} more notes are in run.notes.")
@@ -101,10 +104,11 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
     def feature_entry(line: Json, detail: Detail | None) -> Json:
         name: str = line["feature"]
         pairs = strides.get(name), distinct.get(name), lengths.get(name)
-        return {
-            **_content.feature_line(line, short.get(name, name), index_of[line["table"]]),
-            "detail": detail and _content.feature_detail(*pairs, detail.bars),
-        }
+        entry = _content.feature_line(line, short.get(name, name), index_of[line["table"]])
+        entry["detail"] = detail and _content.feature_detail(*pairs, detail.bars)
+        if detail and name in spreads and len(spreads[name]["rank"]) <= detail.ranks:
+            entry["detail"]["ranks"] = spreads[name]
+        return entry
 
     for detail, detailed, lines in _plans(len(tables), most_bytes):
         details = dict.fromkeys(busiest[:detailed], detail)
@@ -115,6 +119,7 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
         more = [f"Only the first {lines:,} tables and features are shown."] if cut else []
         content = {
             "steps": run.steps,
+            "ranks": ranks,
             "notes": notes + more,
             "tables": [table_entry(i, details.get(i)) for i in range(min(len(tables), lines))],
             "features": [feature_entry(f, details.get(index_of[f["table"]])) for f in listed],

@@ -21,9 +21,12 @@ _CAPTION = "recviz dashboard (static picture)"
 class Outputs:
     """They are separate outputs because refreshing a widget's own output resets its controls."""
 
-    def __init__(self, run: Run, status: str) -> None:
+    def __init__(self, run: Run | None, status: str) -> None:
         self.widget = DashboardWidget()
-        self.widget.draw(run, status)
+        if run is None:
+            self.widget.status = status
+        else:
+            self.widget.draw(run, status)
         self._display_id = uuid4().hex
         self._png, self._pictured = picture(run), self.widget.frame
 

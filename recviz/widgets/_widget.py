@@ -16,6 +16,8 @@ from recviz.widgets._frame import encode
 if TYPE_CHECKING:
     from recviz.run._run import Run
 
+_STATUSES = ("waiting", "live", "stalled", "finished", "stopped", "snapshot")
+
 
 class Library(anywidget.AnyWidget):
     """Never displayed: holds plotly.js, so that a kernel sends it once for all dashboards."""
@@ -40,7 +42,9 @@ class DashboardWidget(anywidget.AnyWidget):
 
     library = traitlets.Unicode().tag(sync=True)
     frame = traitlets.Bytes().tag(sync=True)
-    status = traitlets.Enum(["live", "stopped", "snapshot"], "live").tag(sync=True)
+    status = traitlets.Enum(_STATUSES, "live").tag(sync=True)
+    # Why there is no frame, or no newer one.
+    message = traitlets.Unicode().tag(sync=True)
     # The index of a table that the browser wants in full detail. It may arrive late, and on
     # another thread.
     focus = traitlets.Int(None, allow_none=True).tag(sync=True)

@@ -1,0 +1,158 @@
+"""Keeps the dashboard of a path up to date with what is written there."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from recviz.run._store import _files, _logs
+from recviz.run._store._frames import Json
+from recviz.run._store._load import NothingWritten, load, locate
+from recviz.widgets._outputs import Outputs
+
+if TYPE_CHECKING:
+    from recviz.run._run import Run
+
+# Seconds between looks: while a job is expected to write, and when only a restart would.
+_SOON, _LATER = 0.5, 3.0
+# A look is followed by a rest of at least this many times its length: a tenth of the time.
+_REST = 9
+# Seconds between static pictures of a running job.
+_REPAINT = 15.0
+
+_followers: dict[Path, Follower] = {}
+
+
+def follow(path: Path, shell: Any) -> Follower:
+    """The path's one follower, up to date. It lasts until each cell that showed it is run again."""
+    follower = _followers.get(path)
+    if follower is None or follower.outputs.widget.comm is None:
+        follower = _followers[path] = Follower(path, shell)
+    else:
+        follower.look()
+    request = getattr(shell, "parent_header", None) or {}
+    follower.cells.add(request.get("metadata", {}).get("cellId"))
+    return follower
+
+
+def stop_all() -> None:
+    for follower in list(_followers.values()):
+        follower.stop()
+
+
+class Reader:
+    """Loads a path's run again only when it would differ."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp: object = None
+        self._parts: dict[int, Json] = {}
+        self._saved = False
+        self._run: Run | None = None
+
+    def read(self) -> tuple[Run, str]:
+        """The run, as the same object while nothing changes, and a status for the dashboard."""
+        folders, notes = locate(self._path)
+        stats = ((folder / _files.MANIFEST).stat() for folder in folders)
+        stamp = folders, notes, [(s.st_ino, s.st_mtime_ns, s.st_size) for s in stats]
+        if self._run is None or stamp != self._stamp or self._rank_lost(self._run, folders):
+            self._saved = _files.read_manifest(folders[0])["part"] is None
+            self._run, self._stamp, self._parts = load(self._path), stamp, {}
+        if self._saved:
+            return self._run, "snapshot"
+        statuses = {rank.status for rank in self._run._record.ranks}
+        ended = "finished" if statuses == {"finished"} else "stalled"
+        return self._run, "live" if "running" in statuses else ended
+
+    def _rank_lost(self, run: Run, folders: list[Path]) -> bool:
+        """A rank turns stale with no file changing."""
+        ranks = run._record.ranks
+        if self._saved or all(rank.status != "running" for rank in ranks):
+            return False
+        if not self._parts:
+            for manifest in map(_files.read_manifest, folders):
+                light = {key: manifest[key] for key in ("part", "steps", "ranks")}
+                self._parts[manifest["part"]["rank"]] = light
+        return _logs.rank_records(self._parts, len(ranks)) != ranks
+
+
+class Follower:
+    """The caller takes the first look, so that its cell gets a picture; a thread, the rest."""
+
+    def __init__(self, path: Path, shell: Any) -> None:
+        self._path, self._shell, self._reader = path, shell, Reader(path)
+        # None stands for a cell that the front end did not name.
+        self.cells: set[str | None] = set()
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
+        self._shown, status, message = self._read()
+        self.outputs = Outputs(self._shown, status)
+        self.outputs.widget.message = message
+        self._painted = monotonic()
+        shell.events.register("pre_run_cell", self._before_cell)
+        threading.Thread(target=self._watch, name="recviz follower", daemon=True).start()
+
+    def _read(self) -> tuple[Run | None, str, str]:
+        try:
+            return *self._reader.read(), ""
+        except NothingWritten:
+            return None, "waiting", f"Waiting for a job to write to {self._path}"
+        except Exception as error:
+            return None, "waiting", f"The run could not be read, and will be tried again. {error}"
+
+    def look(self) -> None:
+        """Bring the dashboard up to date. What it shows stays while the path cannot be read."""
+        with self._lock:
+            if self._stopped.is_set():
+                return
+            widget = self.outputs.widget
+            run, status, message = self._read()
+            try:
+                if run is not None and run is not self._shown:
+                    widget.draw(run, status)
+                    self._shown = run
+                if status != "live" or monotonic() > self._painted + _REPAINT:
+                    self._repaint()
+            except Exception as error:
+                message = f"The run could not be drawn, and will be tried again. {error!r}"
+            widget.status, widget.message = status, message
+
+    def _repaint(self) -> None:
+        if self._shown is not None:
+            self.outputs.repaint(self._shown)
+            self._painted = monotonic()
+
+    def _watch(self) -> None:
+        widget, pause = self.outputs.widget, _SOON
+        while not self._stopped.wait(pause):
+            if widget.comm is None:
+                self.stop()
+            start = monotonic()
+            self.look()
+            pause = _SOON if widget.status in ("waiting", "live") else _LATER
+            pause = max(pause, _REST * (monotonic() - start))
+
+    def _before_cell(self, info: Any) -> None:
+        if info.cell_id is not None:
+            self.cells.discard(info.cell_id)
+            if not self.cells:
+                self.stop()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._stopped.is_set():
+                return
+            self._stopped.set()
+            self._shell.events.unregister("pre_run_cell", self._before_cell)
+            if _followers.get(self._path) is self:
+                del _followers[self._path]
+            widget = self.outputs.widget
+            if widget.status in ("waiting", "live"):
+                widget.status = "stopped"
+                widget.message = widget.message and f"No longer following {self._path}"
+            # `look` has already said why, if the run cannot be drawn.
+            with suppress(Exception):
+                self._repaint()
