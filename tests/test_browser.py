@@ -198,6 +198,7 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
 
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
     page.locator(".recviz.rv-dark").wait_for()
+    lab.until("document.querySelector('.rv-bands .main-svg').style.background.includes('(21, 24')")
     page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     page.reload()
     lab.until_heatmap(12 * 6)

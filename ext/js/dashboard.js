@@ -120,7 +120,8 @@ export function mountDashboard(host, { plotly, onFocus }) {
   });
   resizing.observe(root);
   const stopWatching = watchTheme(() => {
-    if (isDark(host) !== root.classList.contains("rv-dark")) change({});
+    // JupyterLab hides the page for one frame as it changes theme, and hidden charts do not draw.
+    if (isDark(host) !== root.classList.contains("rv-dark")) requestAnimationFrame(() => change({}));
   });
   plotly.then((Plotly) => change({ Plotly }), fail);
 
