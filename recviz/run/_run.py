@@ -18,6 +18,7 @@ from recviz.run._text import summary
 
 if TYPE_CHECKING:
     from recviz.plots._plots import Plots
+    from recviz.run._compare import Comparison
 
 _TABLES = {
     "table": pl.String,
@@ -179,6 +180,28 @@ class Run:
         folder = Path(path).expanduser()
         _files.prepare(folder)
         _files.write(folder, self._record)
+
+    def compare(
+        self, other: Run, *, hot: int = 100, tables: Mapping[str, str] | None = None
+    ) -> Comparison:
+        """This run beside another: `tables()` and `features()` as frames, and one `plot()`.
+
+        Args:
+            other: Such as last week's run, or one recorded in serving.
+            hot: How many of each table's hottest rows to compare. Ties go to the lower row.
+            tables: This run's tables to the other's. The rest pair by name, or else by a dotted
+                suffix that names one table in each run.
+        """
+        from recviz.run._compare import Comparison
+
+        if not isinstance(other, Run):
+            raise TypeError(
+                f"compare() takes a Run, not {type(other).__name__}. "
+                "Get one from tracker.snapshot() or recviz.load(path)."
+            )
+        if not isinstance(hot, int) or hot < 1:
+            raise ValueError(f"hot is {hot!r}. Give a whole number of rows, 1 or more.")
+        return Comparison(self, other, hot, tables or {})
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the interactive dashboard as one file under 8 MB, which needs no network.

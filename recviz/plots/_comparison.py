@@ -1,0 +1,115 @@
+"""The figure of a comparison."""
+
+from __future__ import annotations
+
+from math import isfinite
+from typing import Any
+
+import plotly.graph_objects as go
+import polars as pl
+from plotly.subplots import make_subplots
+
+from recviz._names import short_names
+from recviz.plots._charts import BLUE, GREEN, ORANGE, plain
+from recviz.plots._plots import _titled
+
+_MOST_LINES = 30
+# Rows of panels: (column of the frame, axis title, whether it is a share, its flag of exactness).
+_PANELS = (
+    (
+        ("hot_overlap", "Overlap of the {hot:,} hottest rows", True, "exact"),
+        ("coverage", "Rows touched", True, "exact"),
+        ("drift_p50", "Median drift", False, "drift_exact"),
+    ),
+    (
+        ("length_distance", "Distance between bag lengths", True, "exact"),
+        ("empty_share", "Empty bags", True, "exact"),
+        ("mean_length", "Mean bag length", False, "exact"),
+    ),
+)
+
+
+def _points(frame: pl.DataFrame, column: str, flag: str, share: bool) -> dict[str, Any]:
+    return {
+        "x": [x if x is not None and isfinite(x) else None for x in frame[column]],
+        "y": list(range(frame.height)),
+        "customdata": ["" if exact else "≈" for exact in frame[flag]],
+        "hovertemplate": f"%{{customdata}}%{{x:{'.1%' if share else '.3~g'}}}<extra></extra>",
+        "cliponaxis": False,
+    }
+
+
+def _panel(
+    frame: pl.DataFrame, column: str, flag: str, share: bool, names: tuple[str, str]
+) -> list[Any]:
+    """A bar for a figure of both runs; otherwise a dot for each, joined by a line."""
+    if f"{column}_diff" not in frame.columns:
+        text = "%{customdata}%{x:.0%}"
+        style = {"orientation": "h", "width": 0.55, "marker_color": GREEN, "showlegend": False}
+        bars = _points(frame, column, flag, share)
+        texts = [None if x is None else text for x in bars["x"]]
+        return [go.Bar(**bars, **style, name=column, texttemplate=texts)]
+    sides = [_points(frame, column + end, flag, share) for end in ("", "_other")]
+    link = go.Scatter(
+        x=[x for pair in zip(*(side["x"] for side in sides), strict=True) for x in (*pair, None)],
+        y=[y for y in range(frame.height) for _ in range(3)],
+        mode="lines",
+        line_color="#9aa5b1",
+        showlegend=False,
+        hoverinfo="skip",
+    )
+    symbols = ["circle" if exact else "circle-open" for exact in frame[flag]]
+    dots = [
+        go.Scatter(
+            **side,
+            name=plain(name),
+            legendgroup=colour,
+            showlegend=column == "coverage",
+            mode="markers",
+            # Unequal sizes keep both in sight where the runs agree.
+            marker={"color": colour, "size": size, "symbol": symbols},
+        )
+        for side, name, colour, size in zip(sides, names, (BLUE, ORANGE), (14, 8), strict=True)
+    ]
+    return [link, *dots]
+
+
+def figure(
+    tables: pl.DataFrame, features: pl.DataFrame, hot: int, names: tuple[str, str]
+) -> go.Figure:
+    short = short_names(set(tables["table"]))
+    frames = [
+        tables.sort("hot_overlap", maintain_order=True).head(_MOST_LINES),
+        features.sort("length_distance", descending=True, maintain_order=True).head(_MOST_LINES),
+    ]
+    heights = [30 * frame.height + 30 for frame in frames]
+    gap = 80
+    result = make_subplots(
+        2, 3, shared_yaxes=True, row_heights=heights, vertical_spacing=gap / (sum(heights) + gap)
+    )
+    only = {"both": "", "this": f" ({names[0]} only)", "other": f" ({names[1]} only)"}
+    shared = set(features.filter(pl.col("feature").is_duplicated())["feature"])
+    for row, (frame, panels) in enumerate(zip(frames, _PANELS, strict=True), start=1):
+        for place, (column, title, share, flag) in enumerate(panels, start=1):
+            result.add_traces(_panel(frame, column, flag, share, names), row, place)
+            scale = {"range": [0, 1], "tickformat": ".0%"} if share else {"rangemode": "tozero"}
+            result.update_xaxes(row=row, col=place, title_text=title.format(hot=hot), **scale)
+        ticks = []
+        for line in frame.to_dicts():
+            name = line.get("feature", line["table"])
+            where = f" → {short.get(line['table'], line['table'])}" if row == 2 else ""
+            tick = short.get(name, name) + (where if name in shared else "")
+            ticks.append(plain(tick + only[line["found_in"]]) + "  ")
+        ends = [frame.height - 0.3, -0.7]
+        places = list(range(frame.height))
+        result.update_yaxes(row=row, tickvals=places, ticktext=ticks, range=ends, zeroline=False)
+        result.update_yaxes(row=row, col=1, title_text=("Table", "Feature")[row - 1])
+    result.update_layout(height=sum(heights) + gap + 180)
+    exact = tables["exact"].all() and tables["drift_exact"].all() and features["exact"].all()
+    cut = max(tables.height, features.height) > _MOST_LINES
+    return _titled(
+        result,
+        f"Comparison of {names[0]} with {names[1]}",
+        f"The {_MOST_LINES} that differ most are shown." if cut else "",
+        "" if exact else "Hollow dots and ≈ mark estimates.",
+    )

@@ -1,0 +1,151 @@
+"""`Run.compare`, against plain loops over the same ids."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import simulated
+import torch
+from torch import nn
+
+import recviz
+from recviz._hashing import in_sample
+
+ROWS = 200
+
+
+def bags(seed, steps, longest):
+    random = np.random.default_rng(seed)
+    return [
+        [(random.zipf(1.4, random.integers(longest + 1)) * seed % ROWS).tolist() for _ in range(8)]
+        for _ in range(steps)
+    ]
+
+
+def replay(batches, names=("item",), prefix=None, training=True):
+    """Training moves every weight by 1 in all, so each row of 4 columns drifts by 2."""
+    tables = nn.ModuleDict({name: nn.EmbeddingBag(ROWS, 4) for name in names})
+    model = nn.ModuleDict({prefix: tables}) if prefix else tables
+    with recviz.track(model.train(training)) as tracker:
+        for batch in batches:
+            ids = torch.tensor([i for bag in batch for i in bag], dtype=torch.long)
+            for table in tables.values():
+                table(ids, torch.tensor([0, *map(len, batch[:-1])]).cumsum(0))
+            tracker.step()
+        for table in tables.values():
+            table.weight.data += training
+    return tracker.snapshot()
+
+
+def overlaps(a, b, hot):
+    tops = [set(sorted(c, key=lambda row, c=c: (-c[row], row))[:hot]) for c in (a, b)]
+    return {
+        "hot_overlap": len(tops[0] & tops[1]) / hot,
+        "traffic_overlap": sum(min(a[row] / a.total(), b[row] / b.total()) for row in a),
+        "unseen_share": sum(n for row, n in a.items() if row not in b) / a.total(),
+        "unseen_share_other": sum(n for row, n in b.items() if row not in a) / b.total(),
+    }
+
+
+def assert_has(line, wanted):
+    assert {name: line[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
+
+
+def test_training_against_shorter_serving_under_another_prefix():
+    fed = bags(1, 30, 3), bags(3, 11, 5)
+    train = replay(fed[0], ("item", "user"), "fit")
+    serve = replay(fed[1], ("ad", "item"), "serve", training=False)
+    comparison = train.compare(serve, hot=10)
+    tables, features = comparison.tables(), comparison.features()
+    assert tables.select("table", "table_other", "found_in").rows() == [
+        ("fit.item", "serve.item", "both"),
+        ("fit.user", None, "this"),
+        ("serve.ad", "serve.ad", "other"),
+    ]
+    assert features["found_in"].to_list() == ["both", "this", "other"]
+    assert tables["exact"].all() and features["exact"].all()
+
+    a, b = (Counter(i for batch in side for bag in batch for i in bag) for side in fed)
+    item, user, ad = tables.to_dicts()
+    assert_has(item, overlaps(a, b, 10))
+    assert 0 < item["hot_overlap"] < 1
+    assert_has(item, {"coverage": len(a) / ROWS, "coverage_diff": (len(a) - len(b)) / ROWS})
+    assert_has(item, {"lookups_per_step_diff": a.total() / 30 - b.total() / 11})
+    assert_has(item, {"drift_p50": 2, "drift_p50_other": 0, "drift_p99_diff": 2})
+    assert (user["lookups"], user["lookups_other"], user["hot_overlap"]) == (a.total(), None, None)
+    assert (ad["lookups"], ad["lookups_other"], ad["lookups_diff"]) == (None, b.total(), None)
+
+    p, q = (Counter(len(bag) for batch in side for bag in batch) for side in fed)
+    wanted = {
+        "length_distance": sum(abs(p[n] / 240 - q[n] / 88) for n in range(6)) / 2,
+        "mean_length_diff": a.total() / 240 - b.total() / 88,
+        "empty_share": p[0] / 240,
+        "empty_share_other": q[0] / 88,
+    }
+    assert_has(features.row(0, named=True), wanted)
+    assert "1 of 3 tables" in repr(comparison)
+
+    figure = comparison.plot(("<b>training", "serving"))
+    assert figure.layout.yaxis.ticktext[0].startswith("user (&lt;b&gt;training only)")
+    assert figure.data[0].x == (None, None, item["hot_overlap"])
+    assert figure.data[3].x == (None, ad["coverage_other"], item["coverage_other"])
+    assert "<b>" not in figure.layout.title.text and "estimate" not in figure.layout.title.text
+
+
+def test_a_run_equals_itself_and_an_empty_run_has_no_overlap():
+    run = replay(bags(1, 5, 3))
+    same = run.compare(run).tables().row(0, named=True)
+    assert_has(same, {"hot_overlap": 1, "traffic_overlap": 1, "unseen_share": 0, "skew_diff": 0})
+    for comparison in (run.compare(replay([])), replay([]).compare(replay([]))):
+        assert comparison.tables()["hot_overlap"].to_list() == [None]
+        assert comparison.plot().data[0].x == (None,)
+
+
+def test_tables_pair_only_when_it_is_clear_or_given():
+    one = simulated.record(1)
+
+    def named(*names):
+        tables = tuple(replace(one.tables[0], name=name) for name in names)
+        return recviz.Run(replace(one, tables=tables, features=()))
+
+    def pairs(a, b, **options):
+        tables = a.compare(b, **options).tables().filter(found_in="both")
+        return tables.select("table", "table_other").rows()
+
+    ours, theirs = named("u.emb", "i.emb", "x.0"), named("m.i.emb", "m.ad.emb", "y.0")
+    assert pairs(ours, theirs) == [("i.emb", "m.i.emb")]
+    assert pairs(ours, theirs, tables={"u.emb": "i.emb"}) == [("u.emb", "m.i.emb")]
+    with pytest.raises(ValueError, match="twice"):
+        pairs(ours, theirs, tables={"u.emb": "0", "i.emb": "y.0"})
+    with pytest.raises(KeyError, match="No table is named 'z'"):
+        pairs(ours, theirs, tables={"z": "0"})
+    with pytest.raises(ValueError, match="hot"):
+        ours.compare(theirs, hot=0)
+    with pytest.raises(TypeError, match=r"recviz\.load"):
+        ours.compare("runs/today")
+
+
+def test_a_sampled_run_is_compared_on_its_sample_and_says_so():
+    fed = [torch.randint(0, 100_000, (30, 3000)) for _ in range(2)]
+    runs = []
+    for batches, memory in zip(fed, ("500KB", "1GB"), strict=True):
+        model = nn.Embedding(100_000, 8)
+        with recviz.track(model, memory=memory) as tracker:
+            for ids in batches:
+                model(ids)
+        runs.append(tracker.snapshot())
+    share = runs[0].tables()["row_sample"].item()
+    level = round(-np.log2(share))
+    a, b = (Counter(ids[in_sample(ids, level)].tolist()) for ids in fed)
+    comparison = runs[0].compare(runs[1], hot=4096)
+    line = comparison.tables().row(0, named=True)
+    assert level and not line["exact"]
+    assert_has(line, overlaps(a, b, int(4096 * share)))
+    assert "estimates" in comparison.plot().layout.title.text
+
+
+def test_a_missing_rank_makes_estimates(tmp_path):
+    simulated.write(tmp_path, simulated.record(2), rank=0, ranks=2)
+    comparison = recviz.load(tmp_path).compare(recviz.Run(simulated.record(2)))
+    assert not comparison.tables()["exact"].item() and not comparison.features()["exact"].item()
