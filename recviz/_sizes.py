@@ -14,3 +14,12 @@ def parse_bytes(size: str | int | float, argument: str) -> int:
         raise ValueError(f'{argument}={size!r} is not a size. Give bytes, or text such as "500MB".')
     number, unit, binary = match.groups("")
     return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit])
+
+
+def format_bytes(size: float) -> str:
+    """Such as `1.5 MB`, in powers of 1000."""
+    for unit in ("B", "KB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

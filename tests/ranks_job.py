@@ -78,6 +78,12 @@ def strays(how, folder):
         case.step({"uid": [[3], bad], "iid": [[1], [2]], "seen": [[], [5]]})
 
 
+def skewed(folder):
+    case = zoo.sharded(zoo.ebc, "table")
+    with recviz.track(case.model, log_dir=folder / "skewed"):
+        case.step({"uid": [[1], [2]], "iid": [list(range(50))] * 2, "seen": [[3], [4]]})
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder = Path(sys.argv[1])
@@ -86,5 +92,6 @@ if __name__ == "__main__":
     for how in ("table", "row", "column"):
         strays(how, folder)
     strays("table", folder)
+    skewed(folder)
     dist.barrier()
     dist.destroy_process_group()

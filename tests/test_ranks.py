@@ -168,3 +168,11 @@ def test_out_of_range_ids_from_another_rank(how, job):
     assert [len(list(a.iterdir())) for a in (job / f"strays-{how}").iterdir()] == [2] * (
         1 + (how == "table")
     )
+
+
+def test_findings_over_ranks(job):
+    for name in ("sharded-ebc-row", "sharded-ebc-column", "sharded-ebc-data", "ddp"):
+        assert set(recviz.load(job / name).findings()["kind"]) <= {"collapse"}
+    (finding,) = recviz.load(job / "skewed").findings().filter(kind="imbalance").rows(named=True)
+    assert (finding["table"], finding["value"]) == ("sparse.embedding_bags.item", (2 * 100 + 4) / 8)
+    assert finding["message"].startswith("Rank 1 does 204 lookups a step and the others 8")

@@ -29,12 +29,12 @@ class Budget:
         # The eighth left out is for the buffer and the samples of lookups.
         self._room = limit - limit // 8
 
-    def sample_size(self, table: Table, most: int) -> int:
-        """Entries, of up to 16 bytes, in a sample of one table's lookups."""
-        size = min(self._limit // 32 // 16 // len(self._tables), most)
+    def sample_size(self, table: Table) -> int:
+        """Entries in one table's trace. With a trail of a quarter as many, each takes 16 bytes."""
+        size = self._limit // 16 // 16 // len(self._tables)
         # The ranks that share a table's lookups share its sample, which bounds the merged run.
         if table.held < table.rows or table.is_replica:
-            size = min(size, max(size // world()[1], 2048))
+            size = min(size, max(size // world()[1], 8192))
         return max(size, 256)
 
     def plan_copies(self, sizes: Mapping[Table, int]) -> set[Table]:

@@ -55,8 +55,8 @@ class TableCounts:
         self.lookups = self.eval_lookups = self.out_of_range = self.padding = 0
         self.whole = True
         self.heat = Heat(table.rows)
-        self.trail = TrailSampler(budget.sample_size(table, 1 << 17))
-        self.trace = TraceSampler(budget.sample_size(table, 1 << 19))
+        self.trail = TrailSampler(min(budget.sample_size(table) // 4, 1 << 17))
+        self.trace = TraceSampler(min(budget.sample_size(table), 1 << 21))
         columns = {
             name: torch.empty(0, dtype=kind, device="cpu") for name, kind in _COLUMNS.items()
         }
@@ -77,7 +77,7 @@ class TableCounts:
         rows = torch.cat(tensors).long()
         if not len(rows):
             return
-        self.trail.add(rows, pieces)
+        every_id = rows
         steps = spread(pieces.steps, pieces.sizes, device)
         training: Tensor | bool = bool(pieces.training[0])
         if (pieces.training != training).any():
@@ -96,7 +96,9 @@ class TableCounts:
         self.heat.add(global_rows, steps, first, last)
         self._count(rows, steps, training)
         in_order = bool((np.diff(pieces.steps) >= 0).all())
-        self.trace.add(global_rows, steps, in_order, self.store.size << self.store.level)
+        touched = self.store.size << self.store.level
+        self.trail.add(every_id, pieces, touched)
+        self.trace.add(global_rows, steps, in_order, touched)
 
     def totals(self) -> Tensor:
         """Lookups in both modes, by slot."""

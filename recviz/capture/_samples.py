@@ -12,6 +12,15 @@ from recviz.capture._rows import where
 from recviz.run._record import Trace
 
 _MOST_CHUNKS = 64
+# A sample holds this many entries for each touched row, so that steps alone do not make it grow.
+_TRAIL_PER_ROW, _LEAST_TRAIL = 4, 8192
+_TRACE_PER_ROW, _LEAST_TRACE = 16, 16384
+# A trace follows at most this many rows. With fewer than the least, the error of a cache's hit rate
+# passes a point, so it forgets steps instead.
+_MOST_ROWS, _LEAST_ROWS = 1 << 17, 1 << 15
+# Of the entries that a trace forgets, the reuse distance is measured for this many at first, and
+# in the long run for one in this many.
+_FIRST_QUERIES, _QUERY_EVERY = 2048, 256
 
 
 class TrailSampler:
@@ -33,9 +42,10 @@ class TrailSampler:
         self._chunks = [(ids[kept], steps[kept], tags[kept])]
         return self._chunks[0][:2]
 
-    def add(self, ids: Tensor, pieces: Pieces) -> None:
+    def add(self, ids: Tensor, pieces: Pieces, touched: int) -> None:
         self._seen += len(ids)
-        weight = min(1 << ((self._seen - 1) // self._size).bit_length(), 1 << 31)
+        size = min(max(_TRAIL_PER_ROW * touched, _LEAST_TRAIL), self._size)
+        weight = min(max(1 << ((self._seen - 1) // size).bit_length(), self.weight), 1 << 31)
         if weight != self.weight or len(self._chunks) > _MOST_CHUNKS:
             self.weight = weight
             self.entries()
@@ -53,16 +63,16 @@ class TrailSampler:
         )
 
 
-def _first_in_each_step(rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A mask over lookups that are in step order."""
+def _previous(rows: np.ndarray) -> np.ndarray:
+    """Where each entry's row last appeared, or -1; also -1, rarely, when two hashes collide."""
     # Sorting a hash with the position in its low bits is several times faster than an argsort.
     keys = (rows * SPREAD) & ~0xFFFFFFFF | np.arange(len(rows))
     keys.sort()
     order = keys & 0xFFFFFFFF
-    rows, steps = rows[order], steps[order]
-    first = np.ones(len(rows), dtype=bool)
-    first[order[1:]] = (rows[1:] != rows[:-1]) | (steps[1:] != steps[:-1])
-    return first
+    ranked = rows.take(order)
+    previous = np.full(len(rows), -1, np.int32)
+    previous[order[1:]] = np.where(ranked[1:] == ranked[:-1], order[:-1], -1)
+    return previous
 
 
 class TraceSampler:
@@ -73,12 +83,14 @@ class TraceSampler:
         self._level = 0
         self._first_step = 0
         self._held = 0
+        self._reuse: dict[int, float] = {}
+        self._times_forgotten = 0
         self._chunks = [(np.zeros(0, np.int32), np.zeros(0, np.int64))]
 
     def add(self, rows: Tensor, steps: Tensor, in_order: bool, touched: int) -> None:
         """`rows` are global, and `touched` is how many distinct ones the table has had."""
         level = self._level
-        while touched >> self._level > self._size // 8:
+        while touched >> self._level > min(self._size // 16, _MOST_ROWS):
             self._level += 1
         if self._level:
             chosen = where(in_trace(rows, self._level))
@@ -87,16 +99,17 @@ class TraceSampler:
         if not in_order:
             order = own_steps.argsort(kind="stable")
             own_rows, own_steps = own_rows[order], own_steps[order]
-        first = _first_in_each_step(own_rows, own_steps)
+        previous = _previous(own_rows)
+        first = (previous < 0) | (own_steps.take(previous) != own_steps)
         self._chunks.append((own_steps[first], own_rows[first]))
         self._held += len(self._chunks[-1][0])
         if level != self._level or len(self._chunks) > _MOST_CHUNKS:
             self._join()
-        while self._held > self._size:
+        while self._held > min(max(_TRACE_PER_ROW * touched, _LEAST_TRACE), self._size):
             steps_held = self._join()[0]
             middle = int(steps_held[len(steps_held) // 2])
-            # Below about 8,000 rows the curve's error passes a point, so steps go instead.
-            if touched >> self._level > self._size // 64 or middle <= self._first_step:
+            spare_rows = touched >> self._level > min(self._size // 64, _LEAST_ROWS)
+            if spare_rows or middle <= self._first_step:
                 self._level += 1
                 self._join()
             else:
@@ -112,12 +125,30 @@ class TraceSampler:
 
     def _forget_before(self, step: int) -> None:
         steps, rows = self._chunks[0]
-        cut = int(np.searchsorted(steps, step))
-        last = _first_in_each_step(rows[:cut][::-1], np.zeros(cut, np.int32))[::-1]
-        kept = np.append(last, np.ones(len(rows) - cut, dtype=bool))
+        start, cut = np.searchsorted(steps, [self._first_step, step]).tolist()
+        previous = _previous(rows[:cut])
+        self._measure_reuse(previous, start)
+        kept = np.ones(len(rows), dtype=bool)
+        kept[previous[previous >= 0]] = False
         self._chunks, self._held = [(steps[kept], rows[kept])], int(kept.sum())
         self._first_step = step
 
+    def _measure_reuse(self, previous: np.ndarray, start: int) -> None:
+        """Measuring every entry would cost more than all the rest of tracking."""
+        self._times_forgotten += 1
+        scale, again = 1 << self._level, start + np.flatnonzero(previous[start:] >= 0)
+        self._reuse[-1] = self._reuse.get(-1, 0) + (len(previous) - start - len(again)) * scale
+        wanted = max(_FIRST_QUERIES // self._times_forgotten, len(again) // _QUERY_EVERY)
+        count = min(wanted + 1, len(again))
+        chosen = again[((np.arange(count) + 0.5) * len(again) / max(count, 1)).astype(int)]
+        for at, last in zip(chosen.tolist(), previous[chosen].tolist(), strict=True):
+            distance = int(np.count_nonzero(previous[last + 1 : at] < last)) * scale + scale // 2
+            spare_bits = max(distance.bit_length() - 7, 0)  # Within 1%, and few distinct values.
+            distance = distance >> spare_bits << spare_bits
+            self._reuse[distance] = self._reuse.get(distance, 0) + len(again) * scale / count
+
     def trace(self) -> Trace:
         steps, rows = self._chunks[0] if len(self._chunks) == 1 else self._join()
-        return Trace(steps, rows, self._level, self._first_step)
+        reuse = np.array(sorted(self._reuse.items()), dtype=np.float64).reshape(-1, 2)
+        distances, lookups = reuse[:, 0].astype(np.int64), reuse[:, 1].copy()
+        return Trace(steps, rows, self._level, self._first_step, distances, lookups)

@@ -87,6 +87,10 @@ class Trace:
     row: np.ndarray
     level: int
     first_step: int
+    # An estimate for the steps before `first_step`: `reuse_lookups[i]` of their entries came after
+    # about `reuse_distance[i]` other rows since their own last, or for -1, came for the first time.
+    reuse_distance: np.ndarray
+    reuse_lookups: np.ndarray
 
 
 @dataclass(frozen=True)

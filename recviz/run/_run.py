@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from recviz._names import resolve
-from recviz.run import _features, _prune, _views
+from recviz.run import _cache, _features, _planner, _prune, _views
+from recviz.run._findings import findings_frame
 from recviz.run._record import RunRecord, TableRecord
 from recviz.run._text import summary
 
@@ -162,6 +163,30 @@ class Run:
         lines = [(*astuple(rank), loads[rank.rank]) for rank in self._record.ranks]
         schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
         return pl.DataFrame(lines, schema=schema, orient="row")
+
+    def findings(self) -> pl.DataFrame:
+        """What looks wrong, gravest first: `kind, table, severity, message, value, feature`.
+
+        `severity` is "error", "warning" or "info"; a healthy run has only the last. `value` is the
+        message's leading figure.
+        """
+        return findings_frame(self._record)
+
+    def cache_curve(self, table: str) -> pl.DataFrame:
+        """The `hit_rate` of an LRU cache of `cache_rows` rows, over each step's distinct rows.
+
+        It starts empty, so first lookups miss. There is a line for every size, up to 131,072 of
+        them. Unless `exact`, the rates are estimated from a sample. They cover the steps from
+        `first_step`, which is 0 except in a long run of a table spread over several ranks.
+        """
+        return _cache.curve_frame(self._table(table), self.steps)
+
+    def planner_constraints(self, offload_stats: bool = False) -> dict[str, Any]:
+        """`ParameterConstraints` for TorchRec's planner, by table, with measured pooling factors.
+
+        With `offload_stats`, each also has `EmbeddingOffloadStats` made from its cache curve.
+        """
+        return _planner.constraints(self._record, offload_stats)
 
     def history(self, table: str, row: int | str | None = None) -> pl.DataFrame:
         """`lookups` so far and `drift` after each marked step, for one row or label, or for all.

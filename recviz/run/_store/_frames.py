@@ -25,6 +25,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     "heat": dict(step=_STEP, row=_INT, lookups=_INT),
     "trail": dict(step=_STEP, row=_INT),
     "trace": dict(step=_STEP, row=_INT),
+    "reuse": dict(distance=_INT, lookups=_FLOAT),
     "probes": dict(
         step=_STEP,
         kind=pl.Int8,
@@ -100,6 +101,9 @@ def table_frames(table: TableRecord) -> Frames:
         "heat": _frame("heat", heat),
         "trail": _frame("trail", vars(table.trail)),
         "trace": _frame("trace", vars(table.trace)),
+        "reuse": _frame(
+            "reuse", dict(distance=table.trace.reuse_distance, lookups=table.trace.reuse_lookups)
+        ),
         "probes": _frame("probes", vars(table.probes)),
         "vectors": _frame("vectors", values),
         "labels": empty("labels")
@@ -139,6 +143,8 @@ def table_record(facts: Json, frames: Frames, steps: int) -> TableRecord:
             **_arrays(frames["trace"]),
             level=facts["trace_level"],
             first_step=facts["trace_first_step"],
+            reuse_distance=frames["reuse"]["distance"].to_numpy(),
+            reuse_lookups=frames["reuse"]["lookups"].to_numpy(),
         ),
         probes=record.Probes(**_arrays(frames["probes"])),
         vectors=record.Vectors(

@@ -196,6 +196,8 @@ class TableMerge:
             "heat": self._frame("heat", counted_only=True),
             "trail": self._trail(largest["trail_weight"]),
             "trace": self._trace(largest["trace_level"]),
+            # Distances within one rank's share of the lookups are not those within the table.
+            "reuse": self._frame("reuse", True) if len(self._counted) == 1 else empty("reuse"),
             "probes": probes,
             "vectors": self._vectors(rows),
             "labels": self._frame("labels").unique("row", keep="first").sort("row"),

@@ -1,0 +1,110 @@
+"""What an LRU cache of any size would hit, from one table's trace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from recviz._hashing import in_trace
+from recviz.run import _views
+from recviz.run._record import TableRecord
+
+_MOST_SIZES = 1 << 17
+
+
+def _smaller_before(values: np.ndarray) -> np.ndarray:
+    """For each of the non-negative values, how many earlier ones are smaller.
+
+    Bit by bit from the top, values are partitioned stably, while each keeps the range of earlier
+    values that agree with it so far. That is O(n log n) in whole-array steps.
+    """
+    count, low = np.zeros((2, len(values)), np.int32)
+    high, zeros = np.arange(len(values), dtype=np.int32), np.zeros(len(values) + 1, np.int32)
+    arranged = values
+    for bit in reversed(range(int(values.max(initial=0)).bit_length())):
+        clear, own = arranged & (1 << bit) == 0, values & (1 << bit) != 0
+        np.cumsum(clear, out=zeros[1:])
+        below, above = zeros.take(low), zeros.take(high)
+        count += (above - below) * own
+        low = np.where(own, zeros[-1] + low - below, below)
+        high = np.where(own, zeros[-1] + high - above, above)
+        arranged = np.concatenate([arranged.compress(clear), arranged.compress(~clear)])
+    return count
+
+
+def _previous(rows: np.ndarray) -> np.ndarray:
+    """Where each entry's row last appeared, or -1."""
+    frame = pl.DataFrame({"row": rows}).with_row_index("at")
+    earlier = pl.col("at").cast(pl.Int32).shift(fill_value=-1).over("row")
+    return frame.select(earlier).to_series().to_numpy()
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The hit rate at each of the rising cache `sizes`, and linearly between them."""
+
+    sizes: np.ndarray
+    hit_rates: np.ndarray
+    exact: bool
+    # The curve is over the steps from this one on.
+    first_step: int
+    # Distinct rows in a step, on average.
+    rows_per_step: float
+
+    def at(self, sizes: np.ndarray) -> np.ndarray:
+        return np.asarray(np.interp(sizes, self.sizes, self.hit_rates))
+
+
+def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | None:
+    """None if no lookup was traced. `most` bounds the entries used, and so the time taken."""
+    trace = table.trace
+    when, rows, level = trace.step, trace.row, trace.level
+    while most is not None and len(rows) > most:
+        level += 1
+        kept = in_trace(rows, level)
+        when, rows = when[kept], rows[kept]
+    previous = _previous(rows)
+    repeated = (previous >= 0) & (when[previous] == when)
+    if repeated.any():
+        when, previous = when[~repeated], _previous(rows[~repeated])
+    counted = when >= trace.first_step
+    if not counted.any():
+        return None
+    # The entries since a row's last are of distinct rows if their own last is earlier still.
+    others = _smaller_before(previous + 1) - previous - 1
+    # Each traced row stands for `scale` rows, and lies anywhere among them.
+    scale = _views.touched(table) / int((previous < 0).sum()) if level else 1.0
+    hits = np.bincount(others[counted & (previous >= 0)], minlength=1).cumsum() * scale
+    sizes = np.append(0, (np.arange(len(hits)) + 0.5) * scale + 0.5)
+    hits, total, first_step = np.append(0, hits), counted.sum() * scale, trace.first_step
+    if len(trace.reuse_distance):
+        reused = trace.reuse_distance >= 0
+        needed, earlier = trace.reuse_distance[reused] + 1, trace.reuse_lookups[reused].cumsum()
+        finer = np.union1d(sizes, needed)
+        earlier = np.append(0, earlier)[np.searchsorted(needed, finer, side="right")]
+        sizes, hits = finer, np.interp(finer, sizes, hits) + earlier
+        total, first_step = total + trace.reuse_lookups.sum(), 0
+    exact = not level and not trace.first_step and table.whole
+    return Curve(sizes, hits / total, exact, first_step, float(total) / (steps - first_step))
+
+
+def curve_frame(table: TableRecord, steps: int) -> pl.DataFrame:
+    schema = {
+        "cache_rows": pl.Int64,
+        "hit_rate": pl.Float64,
+        "exact": pl.Boolean,
+        "first_step": pl.Int64,
+    }
+    found = curve(table, steps)
+    if found is None:
+        return pl.DataFrame(schema=schema)
+    # Past the touched rows the curve is flat, so a large table needs only its last size.
+    reach = table.rows if table.rows <= _MOST_SIZES else _views.touched(table)
+    sizes = np.linspace(1, reach, min(reach, _MOST_SIZES)).round().astype(np.int64)
+    sizes = np.union1d(sizes, [table.rows])
+    frame = pl.DataFrame({"cache_rows": sizes, "hit_rate": found.at(sizes)})
+    return frame.with_columns(exact=found.exact, first_step=found.first_step).cast(
+        pl.Schema(schema)
+    )

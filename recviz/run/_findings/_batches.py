@@ -1,0 +1,115 @@
+"""Findings about features and ranks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import mean
+
+from recviz._names import short_names
+from recviz.run._findings._base import INFO, WARNING, Finding
+from recviz.run._record import FeatureRecord, RunRecord
+
+_EMPTY_SHARE, _LEAST_BAGS = 0.95, 100
+# A feature has stopped after this many silent steps, and this many of its usual gaps.
+_SILENT_STEPS, _SILENT_GAPS = 10, 10
+_DUPLICATION, _SAVED_SHARE = 2.0, 0.1
+_IMBALANCE, _LEAST_LOOKUPS = 2.0, 100
+
+
+def _by_name(record: RunRecord) -> Iterator[tuple[str, list[FeatureRecord]]]:
+    """Each feature's short name, quoted, with its records from all ranks and modules."""
+    short = short_names(table.name for table in record.tables)
+    groups: dict[str, list[FeatureRecord]] = {}
+    for feature in record.features:
+        groups.setdefault(feature.name, []).append(feature)
+    return ((repr(short.get(name, name)), group) for name, group in groups.items())
+
+
+def _ids(feature: FeatureRecord) -> int:
+    return sum(length * bags for length, bags in feature.lengths.items())
+
+
+def _silence(feature: FeatureRecord, last_training_step: int) -> int:
+    """For how many steps it has had no id, if that is far longer than is usual for it."""
+    # Evaluating one tower alone does not silence the other's features.
+    silent = max(feature.last_step, last_training_step) - feature.last_filled_step
+    gap = (feature.last_filled_step + 1) / max(feature.filled_batches, 1)
+    is_direct_call = feature.last_training_step < 0 <= last_training_step
+    stopped = feature.filled_batches > 1 and silent >= max(_SILENT_STEPS, _SILENT_GAPS * gap)
+    return silent if stopped and not is_direct_call else 0
+
+
+def empty_feature(record: RunRecord) -> Iterator[Finding]:
+    trained: dict[int, int] = {}
+    for feature in record.features:
+        trained[feature.rank] = max(trained.get(feature.rank, -1), feature.last_training_step)
+    for name, group in _by_name(record):
+        bags = sum(sum(feature.lengths.values()) for feature in group)
+        share = sum(feature.lengths.get(0, 0) for feature in group) / max(bags, 1)
+        silent = min(_silence(feature, trained[feature.rank]) for feature in group)
+        if silent:
+            last = max(feature.last_filled_step for feature in group)
+            value, text = float(silent), f"has had no id for {silent:,} steps, since step {last:,}"
+        elif bags >= _LEAST_BAGS and share >= _EMPTY_SHARE:
+            value, text = share, f"is empty in {share:.1%} of its {bags:,} bags"
+        else:
+            continue
+        message = f"The feature {name} {text}. Check the job or join that produces it, or drop it."
+        yield Finding("empty_feature", group[0].tables[0], WARNING, message, value, group[0].name)
+
+
+def duplication(record: RunRecord) -> Iterator[Finding]:
+    every_id = sum(map(_ids, record.features))
+    for name, group in _by_name(record):
+        bags = distinct = 0.0
+        for feature in group:
+            # Empty bags repeat too, but leaving them out saves no lookup.
+            empty = (
+                feature.searched_bags
+                * feature.lengths.get(0, 0)
+                / max(sum(feature.lengths.values()), 1)
+            )
+            bags += feature.searched_bags - empty
+            distinct += sum(size * batches for size, batches in feature.distinct.items())
+            distinct -= min(empty, sum(feature.distinct.values()))
+        ratio = bags / distinct if distinct > 0 else 1.0
+        saved = sum(map(_ids, group)) * (1 - 1 / ratio) / every_id if ratio >= _DUPLICATION else 0
+        if saved >= _SAVED_SHARE and bags >= _LEAST_BAGS:
+            message = (
+                f"Each bag of {name} appears about {ratio:.1f} times in its batch. A variable "
+                f"batch (`recviz.sparse.dedup`) would save about {saved:.0%} of the model's "
+                "lookups."
+            )
+            yield Finding("duplication", group[0].tables[0], INFO, message, saved, group[0].name)
+
+
+def imbalance(record: RunRecord) -> Iterator[Finding]:
+    if len(record.ranks) < 2 or any(rank.status in ("missing", "stale") for rank in record.ranks):
+        return
+    short = short_names(table.name for table in record.tables)
+    loads: list[Counter[str]] = [Counter() for _ in record.ranks]
+    for table in record.tables:
+        for shard in table.shards:
+            loads[shard.rank][table.name] += shard.lookups
+    # Per step, because the ranks of a running job last wrote at different steps.
+    rates = [
+        load.total() / max(rank.steps, 1) for load, rank in zip(loads, record.ranks, strict=True)
+    ]
+    busiest = rates.index(max(rates))
+    others = mean(rates[:busiest] + rates[busiest + 1 :])
+    if loads[busiest].total() >= _LEAST_LOOKUPS and rates[busiest] >= _IMBALANCE * others:
+        ((table_name, lookups),) = loads[busiest].most_common(1)
+        message = (
+            f"Rank {busiest} does {rates[busiest]:,.0f} lookups a step and the others "
+            f"{others:,.0f} on average; {lookups / loads[busiest].total():.0%} of its load is "
+            f"{short[table_name]!r}. Shard that table by rows, or give the planner "
+            "`run.planner_constraints()`."
+        )
+        yield Finding(
+            "imbalance",
+            table_name,
+            WARNING,
+            message,
+            rates[busiest] / others if others else float("inf"),
+        )

@@ -1,0 +1,109 @@
+"""Findings about how rows move."""
+
+from __future__ import annotations
+
+from math import isfinite
+
+import numpy as np
+
+from recviz.run._findings._base import ERROR, WARNING, Finding, Subject, count
+from recviz.run._record import FOLLOWED, TYPICAL
+
+_LEAST_STEPS = 20
+_MOVED_SHARE, _MOVED_ROWS = 0.5, 3
+_COLLAPSED_SHARE, _COLLAPSE_DIM = 0.3, 8
+
+
+def non_finite(subject: Subject) -> Finding | None:
+    table = subject.table
+    if not table.non_finite_rows:
+        return None
+    rows = table.lines.row[~np.isfinite(table.lines.drift)][:3]
+    examples = f", such as {', '.join(subject.row(int(row)) for row in rows)}" if len(rows) else ""
+    first = next((point.step for point in table.drift if not isfinite(point.max)), None)
+    when = "" if first is None else f", first seen after step {first:,}"
+    sampled = "" if table.drift and table.drift[-1].exact else "at least "
+    return subject.finding(
+        "non_finite",
+        ERROR,
+        table.non_finite_rows,
+        f"{subject.name} has {sampled}{count(table.non_finite_rows, 'row')} with NaN or infinite "
+        f"values{examples}{when}. Restore an earlier checkpoint, then check the inputs, lower the "
+        "learning rate or clip gradients.",
+    )
+
+
+def not_learning(subject: Subject) -> Finding | None:
+    table, lines = subject.table, subject.table.lines
+    trained = lines.measured & (lines.count > 0)
+    if not table.trainable or not trained.any() or any(point.max != 0 for point in table.drift):
+        return None
+    last = max((feature.last_training_step for feature in subject.features), default=-1)
+    steps = last + 1 - int(lines.first_step[trained].min())
+    if steps < _LEAST_STEPS:
+        return None
+    return subject.finding(
+        "not_learning",
+        ERROR,
+        steps,
+        f"{subject.name} was looked up in training for {steps:,} steps, and no row has moved. "
+        "Check that its optimizer has it, that the learning rate is above 0, and that the loss "
+        "depends on it.",
+    )
+
+
+def moved_without_lookup(subject: Subject) -> Finding | None:
+    """A late update or a loaded checkpoint moves a row once, so rows must move twice running."""
+    table, probes = subject.table, subject.table.probes
+    usable = (probes.kind != FOLLOWED) & probes.measured & np.isfinite(probes.drift)
+    marks = np.unique(probes.step)[-3:]
+    if len(marks) < 3 or not table.whole:
+        return None
+    keys = probes.row * 2 + (probes.kind == TYPICAL)
+    at = [np.flatnonzero(usable & (probes.step == step)) for step in marks]
+    common = np.intersect1d(np.intersect1d(keys[at[0]], keys[at[1]]), keys[at[2]])
+    first, second, third = (
+        own[np.intersect1d(keys[own], common, return_indices=True)[1]] for own in at
+    )
+    idle = probes.last_step[third] <= marks[0]
+    drift = probes.drift
+    moved = idle & (drift[first] != drift[second]) & (drift[second] != drift[third])
+    # Momentum moves only rows that have had a gradient, and weight decay moves all.
+    touched = probes.kind[third] == TYPICAL
+    for among, cause in (
+        (~touched, "weight decay or a tied output layer"),
+        (touched, "dense momentum, as in Adam,"),
+    ):
+        some, out_of = int((moved & among).sum()), int((idle & among).sum())
+        if some >= _MOVED_ROWS and some >= _MOVED_SHARE * out_of:
+            return subject.finding(
+                "moved_without_lookup",
+                WARNING,
+                some / out_of,
+                f"{some} of {out_of} sampled rows of {subject.name} kept moving with no lookup "
+                f"between steps {marks[0]:,} and {marks[2]:,}, as {cause} makes them. A delta "
+                "tracker does not report such rows. Use Adagrad, SparseAdam or a fused "
+                "optimizer, without weight decay.",
+            )
+    return None
+
+
+def collapse(subject: Subject) -> Finding | None:
+    table, share = subject.table, subject.table.effective_rank_share
+    # Rows that start equal and have not moved yet have not collapsed.
+    moved = any(point.p50 > 0 for point in table.drift[-1:])
+    if (
+        share is None
+        or share > _COLLAPSED_SHARE
+        or table.dim < _COLLAPSE_DIM
+        or not (moved or share)
+    ):
+        return None
+    return subject.finding(
+        "collapse",
+        WARNING,
+        share * table.dim,
+        f"The touched rows of {subject.name} have an effective rank of about "
+        f"{share * table.dim:.1f} in {table.dim} dimensions. Add negatives or lower the "
+        "regularisation, or make the table narrower.",
+    )

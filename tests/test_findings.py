@@ -1,0 +1,239 @@
+"""Each kind of finding: planted in a real model, and absent from a healthy one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from torch import nn, tensor
+
+import recviz
+
+pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
+STEPS = 48
+
+
+def adagrad(parameters):
+    return torch.optim.Adagrad(parameters, 0.05)
+
+
+def train(ids=None, optimizer=adagrad, rows=1200, every=1, loss=None, after=None, memory="1GB"):
+    """By default healthy: skewed ids, each row pulled to a target of its own."""
+    torch.manual_seed(0)
+    model, targets = nn.ModuleDict({"item": nn.Embedding(rows, 16)}), torch.randn(rows, 16)
+    optimizer = optimizer(model.parameters())
+    tracker = recviz.track(model, {"item": {0: "<none>"}}, memory=memory)
+    for step in range(STEPS):
+        batch = (torch.rand(64) ** 2 * 1200).long() if ids is None else ids(step)
+        vectors = model["item"](batch)
+        ((vectors - targets[batch]).square().sum() if loss is None else loss(vectors)).backward()
+        if step % every == every - 1:
+            optimizer.step()
+            optimizer.zero_grad()
+        if after is not None:
+            after(step, model["item"])
+    return model["item"], tracker
+
+
+def found(tracker):
+    """The findings by kind, which a live frame and a snapshot agree on."""
+    frame = tracker.snapshot().findings()
+    assert frame.columns[:4] == ["kind", "table", "severity", "message"]
+    assert tracker._frame().findings().equals(frame)
+    return {line["kind"]: line for line in frame.iter_rows(named=True)}
+
+
+def only(tracker, kind):
+    findings = found(tracker)
+    assert list(findings) == [kind]
+    return findings[kind]
+
+
+def load_checkpoint(step, table):
+    if step == 41:
+        table.weight.data.normal_()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.05)},
+        {"every": 16},
+        {"after": load_checkpoint},
+        {"rows": 100_000, "ids": lambda step: torch.randint(0, 100_000, (64,))},
+    ],
+    ids=["adagrad", "sgd", "accumulating", "checkpoint-loaded", "short-run-of-a-large-table"],
+)
+def test_a_healthy_model_is_quiet(options):
+    table, tracker = train(**options)
+    table.eval()(tensor(tracker.snapshot().rows("item")["row"].to_list()[:100]))
+    assert found(tracker) == {}
+
+
+@pytest.mark.parametrize("name", [n for n in zoo.CASES if "managed" not in n])
+def test_every_kind_of_healthy_module_is_quiet(name, one_rank):
+    case = zoo.build(name)
+    with recviz.track(case.model) as tracker:
+        for batch in zoo.batches(24):
+            case.step(batch)
+    # These models pull every row to one point, so they may truly collapse.
+    assert set(found(tracker)) <= {"collapse"}
+
+
+@pytest.mark.parametrize("name", ["fused", "sharded-ebc-table"])
+def test_out_of_range(name, one_rank):
+    case = zoo.build(name)
+    tracker = recviz.track(case.model)
+    for _ in range(2):
+        case.step({"uid": [[1], [2]], "iid": [[3], [4]], "seen": [[65], [5]]})
+    finding = only(tracker, "out_of_range")
+    assert (finding["table"], finding["feature"], finding["value"]) == (
+        "sparse.embedding_bags.item",
+        "seen",
+        2,
+    )
+    assert "rows 0 to 59 but got 2 ids outside them from 'seen', such as 65." in finding["message"]
+
+
+def test_non_finite():
+    def poison(step, table):
+        if step == 22:
+            table.weight.data[0, 3], table.weight.data[1, 0] = torch.nan, torch.inf
+
+    finding = only(train(after=poison)[1], "non_finite")
+    assert (finding["severity"], finding["value"]) == ("error", 2)
+    assert "such as 0 (<none>), 1, first seen after step 23" in finding["message"]
+
+
+def test_non_finite_rows_are_counted_where_drift_is_only_sampled():
+    table, tracker = train(
+        lambda step: torch.arange(step * 250, step * 250 + 250), rows=12_000, memory="1MB"
+    )
+    table.weight.data[100:110] = torch.nan
+    run = tracker.snapshot()
+    assert run.rows("item")["drift"].null_count() > 0
+    assert run.findings().filter(kind="non_finite")["value"].to_list() == [10]
+
+
+def test_not_learning():
+    table, tracker = train(optimizer=lambda parameters: adagrad([nn.Parameter(torch.ones(1))]))
+    assert only(tracker, "not_learning")["value"] == STEPS
+    table.requires_grad_(False)
+    assert found(tracker) == {}
+
+
+def test_untrained_served():
+    table, tracker = train(rows=1400)
+    trained = tracker.snapshot().rows("item")["row"].to_list()[:85]
+    table.eval()(tensor([*trained, *range(1300, 1315)]))
+    finding = only(tracker, "untrained_served")
+    assert finding["value"] == 0.15 and "15% of 100 lookups" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "cause"),
+    [
+        (torch.optim.Adam, "dense momentum"),
+        (lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9), "dense momentum"),
+        (torch.optim.AdamW, "weight decay"),
+        (lambda parameters: torch.optim.SGD(parameters, 0.01, weight_decay=0.01), "weight decay"),
+    ],
+)
+def test_moved_without_lookup(optimizer, cause):
+    assert cause in only(train(optimizer=optimizer)[1], "moved_without_lookup")["message"]
+
+
+def test_hot_row():
+    findings = found(
+        train(lambda step: torch.cat([torch.zeros(48).long(), torch.randint(1, 1200, (16,))]))[1]
+    )
+    assert set(findings) == {"hot_row", "duplication"} and findings["hot_row"]["value"] == 0.75
+    assert findings["hot_row"]["message"].startswith("Row 0 (<none>) takes 75% of the lookups")
+
+
+def test_unused_rows():
+    _, tracker = train(rows=100_000)
+    finding = only(tracker, "unused_rows")
+    assert finding["value"] == (100_000 - tracker.snapshot().rows("item").height) * 64
+    assert finding["severity"] == "info" and "6.34 MB" in finding["message"]
+
+
+def test_collapse():
+    direction = torch.ones(16)
+    _, tracker = train(
+        lambda step: torch.randperm(200)[:64],
+        lambda parameters: torch.optim.SGD(parameters, 0.25),
+        loss=lambda vectors: (vectors - direction).square().sum(),
+    )
+    assert 1 <= only(tracker, "collapse")["value"] < 1.5
+
+
+def batched(change):
+    case = zoo.build("ebc")
+    case.optimizer.param_groups[0]["lr"] = 1e-4
+    tracker = recviz.track(case.model)
+    for step, batch in enumerate(zoo.batches(40, size=12)):
+        case.step(batch | change(step, batch))
+    return case, tracker
+
+
+def test_a_feature_that_is_almost_always_empty():
+    _, tracker = batched(lambda step, batch: {"uid": [[1] * (step % 4 == 0), *[[]] * 11]})
+    finding = only(tracker, "empty_feature")
+    assert (finding["feature"], finding["value"]) == ("uid", 470 / 480)
+
+
+def test_a_feature_that_has_stopped_arriving():
+    _, tracker = batched(lambda step, batch: {"iid": [[]] * 12} if step > 24 else {})
+    assert (
+        "'iid' has had no id for 15 steps, since step 24"
+        in only(tracker, "empty_feature")["message"]
+    )
+
+
+def test_evaluating_one_tower_silences_no_feature():
+    model = nn.ModuleDict(
+        {"user": nn.Embedding(99, 4), "item": nn.Embedding(99, 4)}
+    ).requires_grad_(False)
+    tracker = recviz.track(model)
+    for step in range(60):
+        for name in model if step < 20 else ["item"]:
+            model.train(step < 20)[name](torch.randperm(99)[:8])
+    assert found(tracker) == {}
+
+
+def test_duplication():
+    _, tracker = batched(
+        lambda step, batch: {"seen": [[step, 1, 2, 3]] * 6 + [[step, 5, 6, 7]] * 6}
+    )
+    finding, lookups = (
+        only(tracker, "duplication"),
+        tracker.snapshot().features().unique("feature")["lookups"].sum(),
+    )
+    assert finding["value"] == pytest.approx(40 * 40 / lookups)
+    assert "'seen' appears about 6.0 times" in finding["message"]
+
+
+@pytest.mark.parametrize("distinct_ids", [10, 5000])
+def test_collision_overflow(distinct_ids):
+    case = zoo.build("managed-ebc")
+    case.optimizer.param_groups[0]["lr"] = 1e-4
+    tracker = recviz.track(case.model)
+    for batch in zoo.batches(
+        40, size=6, limits={**zoo.LIMITS, "uid": distinct_ids, "iid": 20, "seen": 20}
+    ):
+        case.step(batch)
+    slots = zoo.flat(zoo.flat(batch["uid"] for batch in case.looked_up))
+    if distinct_ids == 10:
+        assert found(tracker) == {}
+    else:
+        assert only(tracker, "collision_overflow")["value"] == slots.count(39) / len(slots)
+
+
+def test_the_docs_list_every_kind():
+    from recviz.run import _findings
+
+    page = Path(__file__).parents[1].joinpath("docs/findings.md").read_text()
+    checks = (*_findings._TABLE_CHECKS, *_findings._RUN_CHECKS)
+    assert len(checks) == 12 and all(f"| `{check.__name__}` |" in page for check in checks)
