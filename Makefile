@@ -6,6 +6,7 @@ LAB_ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+LATEST := .venv-latest/bin/python -m pip install --constraint .venv-latest/constraints.txt
 STAMP := .venv/.setup-$(FBGEMM)
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 CELL_TIMEOUT := 300
@@ -14,7 +15,7 @@ ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
 endif
 
-.PHONY: setup lab test lint unit notebooks browser execute-notebooks pins
+.PHONY: setup lab test test-latest bench lint unit notebooks browser execute-notebooks pins
 
 setup: $(STAMP)
 
@@ -65,6 +66,18 @@ notebooks: setup
 
 browser: setup
 	$(BIN)/pytest -m browser
+
+bench: setup
+	for name in trackers plain scale dedup; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# The newest supported versions, in an environment of their own.
+test-latest:
+	$(PYTHON) -m venv .venv-latest
+	grep -viE '^(torch|fbgemm|nvidia|triton|cuda)' constraints.txt > .venv-latest/constraints.txt
+	$(LATEST) $(if $(TORCH_INDEX),--no-deps --index-url $(TORCH_INDEX)) torch==2.14.1
+	$(LATEST) --editable ".[demo,dev]" fbgemm-gpu-cpu==1.9.0 tensordict torchmetrics tqdm pyre-extensions
+	$(LATEST) --no-deps torchrec==1.9.2
+	.venv-latest/bin/pytest -m "not browser"
 
 # Widget state would add megabytes that GitHub cannot show; timings would change on every run.
 execute-notebooks: setup

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from recviz.capture._delta._tracker import ModelDeltaTracker
     from recviz.capture._delta._windows import DeltaRows
     from recviz.capture._tracker import Tracker, track
+    from recviz.run._prune import PrunePlan
     from recviz.run._run import Run
     from recviz.run._store._load import load
     from recviz.widgets._show import show
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DeltaRows",
     "ModelDeltaTracker",
+    "PrunePlan",
     "RecvizWarning",
     "Run",
     "Tracker",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "DeltaRows": "recviz.capture._delta._windows",
     "ModelDeltaTracker": "recviz.capture._delta._tracker",
+    "PrunePlan": "recviz.run._prune",
     "RecvizWarning": "recviz._errors",
     "Run": "recviz.run._run",
     "Tracker": "recviz.capture._tracker",

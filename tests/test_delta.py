@@ -376,14 +376,3 @@ def test_copies_are_untracked_and_detaching_frees_the_model():
     assert not any(part() for part in parts)
     with pytest.raises(RuntimeError, match="detached"):
         tracker.get_delta()
-
-
-@pytest.mark.parametrize("mode", [TrackingMode.ID_ONLY, EMBEDDING])
-def test_the_per_step_path_never_reads_a_value_off_the_device(mode):
-    model = nn.ModuleList(
-        nn.Embedding(rows, 4, sparse=True, device="meta") for rows in (100, 10**9)
-    )
-    tracker = ModelDeltaTracker(model, mode=mode)
-    for _ in range(5):
-        outputs = [module(torch.zeros(64, dtype=torch.int64, device="meta")) for module in model]
-    assert len(outputs) == 2 and tracker._parts()[2].failure is None

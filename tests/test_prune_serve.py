@@ -419,3 +419,12 @@ def test_the_first_format_still_loads():
     load_pruned(served, SAMPLE)
     pooled = served.sparse(zoo.kjt({"iid": [[1], [2], [4, 1, 5]]}))
     assert (pooled.values().tolist(), served.scale.item()) == ([[1, -1], [0, 0], [5, -5]], 3)
+
+
+@pytest.mark.filterwarnings("error::recviz.RecvizWarning")
+def test_a_served_model_is_tracked_by_its_original_rows(path):
+    model = zoo.build("ebc").model
+    served = serve(model, planned(model), path)
+    with recviz.track(served) as tracker:
+        served(zoo.kjt({"uid": [[0, 39]], "iid": [[]], "seen": [[]]}))
+    assert tracker.snapshot().rows("user").select("row", "drift").rows() == [(0, 0), (39, 0)]

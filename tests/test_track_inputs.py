@@ -234,6 +234,35 @@ def test_variable_batches(name, one_rank):
         zoo.assert_drift(run, table, before[table], case.weights()[table])
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("sharded-ec-table", "silently stop learning"),
+        ("ec", "ignores `inverse_indices`"),
+        ("fused", "error about shapes"),
+        ("quantized-ebc", "error about shapes"),
+        ("feature-processed", "error about shapes"),
+        ("sharded-ebc-data", "dense-kernel tables"),
+        ("sharded-ebc-table", "first batch was variable"),
+    ],
+)
+def test_a_variable_batch_that_torchrec_mishandles_warns_with_the_cause(name, cause, one_rank):
+    """Each case also shows that TorchRec still has the fault."""
+    case, twin = zoo.build(name), zoo.build(name)
+    batch = {"uid": [[1]] * 4, "iid": [[1], [2], [3], [4]], "seen": [[5, 6], [], [5, 6], []]}
+    if name == "sharded-ebc-table":
+        case.step(batch), twin.step(batch)
+    twin.step(batch)
+    with recviz.track(case.model) as tracker, pytest.warns(recviz.RecvizWarning, match=cause):
+        try:
+            case.update(case.model(dedup(zoo.kjt(batch))))
+            right = all(map(torch.allclose, case.weights().values(), twin.weights().values()))
+        except (RuntimeError, AssertionError, TypeError):
+            right = False
+    assert not right
+    assert "recviz.sparse.expand" in tracker.snapshot().notes[0]
+
+
 def test_a_variable_batch_into_a_kernel():
     case = zoo.kernel("fused", optimizer=EmbOptimType.EXACT_SGD)
     ids, offsets = zoo.ids_and_offsets([[1], [2], [3, 3], [4], [5], [], [6]])

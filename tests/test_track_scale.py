@@ -116,7 +116,7 @@ def test_memory_stays_flat_and_history_coarsens():
 @pytest.mark.parametrize(("memory", "exact"), [("1GB", True), ("8MB", False)])
 def test_the_popularity_grid_equals_ranking_by_final_counts(memory, exact):
     model = nn.Embedding(5000, 2)
-    fed = torch.randperm(5000)[(torch.rand(40, 2000) ** 4 * 5000).long()]
+    fed = torch.randperm(5000)[(torch.rand(40, 800) ** 4 * 5000).long()]
     with recviz.track(model, memory=memory) as tracker:
         for ids in fed:
             model(ids)
@@ -124,9 +124,7 @@ def test_the_popularity_grid_equals_ranking_by_final_counts(memory, exact):
     rank = {row: place for place, (row, _) in enumerate(counts.most_common())}
     grid = _views.grid_by_popularity(run._table("embedding"), run.steps)
     ranks = [rank[row] for row in fed.flatten().tolist()]
-    wanted, *_ = np.histogram2d(
-        ranks, np.arange(40).repeat(2000), [grid.row_edges, grid.step_edges]
-    )
+    wanted, *_ = np.histogram2d(ranks, np.arange(40).repeat(800), [grid.row_edges, grid.step_edges])
     assert grid.exact == exact
     if exact:
         np.testing.assert_array_equal(grid.lookups, wanted)
@@ -191,20 +189,3 @@ def test_first_values_queued_on_an_accelerator_equal_those_kept_at_once():
     held, values = queued.get(torch.arange(50))
     assert held.tolist() == sorted(wanted)
     assert torch.equal(values, torch.stack([wanted[row] for row in sorted(wanted)]))
-
-
-@pytest.mark.parametrize("rows", [100, 10**9])
-def test_the_per_step_path_never_reads_a_value_off_the_device(rows):
-    """On the meta device, any operation that would wait for a GPU fails."""
-    model = nn.ModuleList(
-        [
-            nn.Embedding(rows, 4, padding_idx=0, device="meta"),
-            nn.EmbeddingBag(rows, 4, device="meta"),
-        ]
-    )
-    tracker = recviz.track(model)
-    ids = torch.zeros(64, dtype=torch.int64, device="meta")
-    for _ in range(40):
-        model[0](ids), model[1](ids, ids[:8])
-    assert tracker._source._state.log.ids_seen == 40 * 128
-    assert (tracker.snapshot().steps, tracker.snapshot().notes) == (40, ())

@@ -13,7 +13,7 @@ from recviz.run._record import Trace
 
 _MOST_CHUNKS = 64
 # A sample holds this many entries for each touched row, so that steps alone do not make it grow.
-_TRAIL_PER_ROW, _LEAST_TRAIL = 4, 8192
+_TRAIL_PER_ROW, _LEAST_TRAIL = 4, 32768
 _TRACE_PER_ROW, _LEAST_TRACE = 16, 16384
 # A trace follows at most this many rows. With fewer than the least, the error of a cache's hit rate
 # passes a point, so it forgets steps instead.

@@ -43,12 +43,18 @@ class Kernel:
             raise Unsupported(f"its tables are in a {type(module).__name__}, which cannot be read")
         self.module = module
         self._stores = [name for name in _STORES if hasattr(module, name)]
+        specs = module.embedding_specs if isinstance(module, FusedKernel) else ()
+        self._cached = {i for i, spec in enumerate(specs) if spec[2].name == "MANAGED_CACHING"}
         self._addresses: list[int] = []
         self._views: list[Tensor] = []
         self._momenta: list[Tensor] = []
 
     def view(self, index: int) -> Tensor:
         module = self.module
+        if index in self._cached:
+            # Updates stay in the cache until a row is evicted. Flushing it would round
+            # stochastically, and so change the training that is being watched.
+            raise Unreadable("its newest rows are in FBGEMM's GPU cache")
         addresses = [getattr(module, name).data_ptr() for name in self._stores]
         if addresses != self._addresses:
             self._views, self._momenta = self._split(), []
@@ -66,9 +72,6 @@ class Kernel:
             if not module.weight_initialized:
                 raise Unreadable("its weights are not initialised")
             return [rows for rows, _ in module.split_embedding_weights(split_scale_shifts=False)]
-        if isinstance(module, FusedKernel) and module.lxu_cache_weights.numel():
-            # Flushing the cache would round stochastically, and so draw random numbers.
-            raise Unreadable("its newest rows are in FBGEMM's GPU cache")
         views: list[Tensor] = module.split_embedding_weights()
         if not views[0].is_floating_point():
             raise Unreadable("it trains in 8 bits")
@@ -125,6 +128,8 @@ class PackedTable(KernelTable):
     def _remapping(self) -> Tensor:
         kernel, index = self.shards[0]
         remappings: Tensor = kernel.module.index_remappings_array
+        if hasattr(kernel.module, f"remapping_{index}"):  # `shrink` keeps its own.
+            return kernel.module.get_buffer(f"remapping_{index}")
         if not len(remappings):
             return remappings
         start, end = kernel.module.index_remappings_array_offsets[index : index + 2].tolist()

@@ -39,6 +39,26 @@ class ShardSource(BatchSource):
         return self._fixed
 
 
+class InputSource(BatchSource):
+    """This rank's own batch, on its way into a sharded collection."""
+
+    counts_rows = False
+
+    def __init__(
+        self, entrance: nn.Module, feeds: Any, collection: Any, lookups: list[Any]
+    ) -> None:
+        super().__init__(entrance, feeds, entrance)
+        self._collection = collection
+        self._trap = _variable_batch_trap(collection, lookups)
+
+    @property
+    def variable_batch_trap(self) -> str | None:  # type: ignore[override]
+        dists = self._collection._output_dists
+        if any(getattr(d, "_variable_dist", d) is None and d._dist is not None for d in dists):
+            return self._trap or "fails on one unless the model's first batch was variable too"
+        return self._trap
+
+
 class ServedTable(Table):
     trains = False
 
@@ -98,10 +118,8 @@ def _adapt_training(place: Place, found: Found) -> None:
     parent = place.parent
     wrapped = isinstance(parent, ShardedEmbeddingModule) and not isinstance(parent, _TOWERS)
     entrance: Any = parent if wrapped else module
-    inputs = BatchSource(entrance, feeds_of(configs, tables), entrance)
-    inputs.counts_rows = False
+    inputs = InputSource(entrance, feeds_of(configs, tables), module, lookups)
     inputs.raw_ids = wrapped and (note_overflow(parent, tables) or hasattr(parent, "_itep_module"))
-    inputs.variable_batch_trap = _variable_batch_trap(module, lookups)
     found.tables += tables.values()
     found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]
 

@@ -1,0 +1,90 @@
+"""On a CUDA device, with torch and numpy alone: `pytest -m gpu tests/test_gpu.py`."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import recviz
+from recviz.capture import _clock
+
+# Each test also runs on the CPU, so that the tests themselves are known to work.
+pytestmark = [
+    pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
+    pytest.mark.parametrize(
+        "device",
+        [
+            "cpu",
+            pytest.param(
+                "cuda",
+                marks=[
+                    pytest.mark.gpu,
+                    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+                ],
+            ),
+        ],
+    ),
+]
+ROWS = 200_000
+
+
+@pytest.fixture
+def fed(device):
+    return (torch.rand(20, 512) ** 3 * ROWS).long().to(device)
+
+
+def train(model, fed, monkeypatch):
+    """Any wait for the device raises; inside recviz, that is a warning and so a failure."""
+    monkeypatch.setattr(_clock, "_ACCELERATOR_PAUSE", float("inf"))
+    set_mode = torch.cuda.set_sync_debug_mode if fed.is_cuda else lambda mode: None
+    set_mode("error")
+    try:
+        for ids in fed:
+            model(ids)
+            model.weight.data.index_add_(0, ids, model.weight.new_ones(len(ids), 16))
+    finally:
+        set_mode("default")
+
+
+@pytest.mark.parametrize("memory", ["1GB", "16MB"], ids=["copied", "first-lookup"])
+def test_track_never_waits_and_is_exact(device, memory, fed, monkeypatch):
+    model = nn.Embedding(ROWS, 16, device=device)
+    before = model.weight.detach().clone()
+    with recviz.track(model, memory=memory) as tracker:
+        # The smaller budget's buffer holds ten of these steps, and is then counted.
+        for some in fed.split(10):
+            train(model, some, monkeypatch)
+            tracker._record(live=True)
+        assert all(c.store.device.type == device for c in tracker._source._state.counts.values())
+    lines = tracker._record(live=False).tables[0].lines
+    assert dict(zip(lines.row.tolist(), lines.count.tolist(), strict=True)) == Counter(
+        fed.flatten().tolist()
+    )
+    np.testing.assert_allclose(
+        lines.drift, (model.weight.detach() - before).norm(dim=1).cpu()[lines.row], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize("mode", ["id_only", "embedding"])
+def test_the_delta_tracker_never_waits_and_is_exact(device, mode, fed, monkeypatch):
+    model = nn.Embedding(ROWS, 16, device=device)
+    before = model.weight.detach().clone()
+    tracker = recviz.ModelDeltaTracker(model, mode=mode)
+    train(model, fed, monkeypatch)
+    rows = tracker.get_delta()["embedding"]
+    assert torch.equal(rows.ids, fed.unique())
+    assert mode == "id_only" or torch.equal(rows.states, before[rows.ids])
+
+
+@pytest.mark.parametrize("memory", ["1GB", "16MB"], ids=["copied", "first-lookup"])
+def test_state_follows_a_model_that_moves(device, memory):
+    model = nn.Embedding(ROWS, 16)
+    tracker = recviz.track(model, memory=memory)
+    for place in ("cpu", device, "cpu"):
+        model.to(place)(torch.tensor([1, 2, 2], device=place))
+        model.weight.data[2] += 1
+    lines = tracker._record(live=False).tables[0].lines
+    assert lines.count.tolist() == [3, 6]
+    np.testing.assert_allclose(lines.drift, [0, 12], rtol=1e-5)
