@@ -17,7 +17,8 @@ FORBIDDEN = {
     "run": (*TORCH, *DISPLAY),
     "plots": (*TORCH, "recviz.widgets"),
     "widgets": TORCH,
-    "sparse": DISPLAY,
+    "sparse": (*DISPLAY, "recviz.capture", "recviz.deploy"),
+    "deploy": DISPLAY,
 }
 
 

@@ -93,7 +93,8 @@ def _merged(folders: list[Folder], notes: list[str]) -> RunRecord:
         merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step)
         tables.append(_frames.table_record(*merge.result(steps), steps))
     own_notes = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
-    if not in_step:
+    # That is only to be expected while all are running.
+    if not in_step and any(rank.status != "running" for rank in present):
         notes = [
             *notes,
             "The ranks last wrote at different steps, so figures that combine them are not exact.",

@@ -1,0 +1,161 @@
+"""How `track` scales with ids, tables, steps, rows and ranks. Run it on an idle machine.
+
+python benchmarks/scale.py [work] [steps] [billion] [ranks]
+
+The tables here share one row's memory and are never trained, so only recviz's own work is left.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+from common import BATCH, DIM, ROWS, TABLES, Meter, Zipf, bytes_held, machine
+from torch import nn
+
+import recviz
+from recviz.capture import _budget, _marks, _recorder
+from recviz.run._store import _logs
+from recviz.widgets._frame import encode
+
+RANKS = 256
+
+
+class Tables(nn.ModuleList):
+    def __init__(self, tables: int, rows: int, dim: int = DIM) -> None:
+        weight = torch.ones(1, dim).expand(rows, dim)
+        super().__init__(nn.EmbeddingBag.from_pretrained(weight, mode="sum") for _ in range(tables))
+
+    def forward(self, ids: list[torch.Tensor], lengths: torch.Tensor) -> None:
+        for table, own, offsets in zip(self, ids, lengths.cumsum(dim=1) - lengths, strict=True):
+            table(own, offsets)
+
+
+def feed(model: nn.Module, batches: Iterable[Any]) -> tuple[float, int]:
+    """recviz's CPU seconds, and the number of ids."""
+    meter, ids = Meter(), 0
+    with meter.on_recviz():
+        for batch in batches:
+            model(*batch)
+            ids += sum(map(len, batch[0]))
+    return meter.take(), ids
+
+
+def held(tracker: recviz.Tracker) -> str:
+    exact = tracker.snapshot().tables()["exact"].all()
+    return f"holds {bytes_held(tracker) / 1e6:,.1f} MB, counts {'exact' if exact else 'sampled'}"
+
+
+def work() -> None:
+    first = 0.0
+    for name, tables, batch, steps in (
+        ("reference", TABLES, BATCH, 100),
+        ("10x ids", TABLES, 10 * BATCH, 100),
+        ("10x tables", 10 * TABLES, BATCH, 100),
+        ("10x steps", TABLES, BATCH, 1000),
+    ):
+        model, source = Tables(tables, ROWS), Zipf(tables, ROWS, batch)
+        with recviz.track(model) as tracker:
+            seconds, ids = feed(model, (source.batch() for _ in range(steps)))
+            first = first or seconds
+            print(
+                f"{name}: {seconds / ids * 1e9:.1f} ns an id, {seconds / first:.1f}x the time; "
+                f"{held(tracker)}"
+            )
+
+
+def steps() -> None:
+    model, ones = Tables(1, 10_000), torch.ones(1, 256, dtype=torch.int64)
+    with recviz.track(model) as tracker:
+        done = 0
+        for count in (1000, 9000, 90_000):
+            seconds, _ = feed(
+                model, (([torch.randint(0, 10_000, (256,))], ones) for _ in range(count))
+            )
+            done += count
+            print(f"to step {done:,}: {seconds / count * 1e6:.0f} µs a step; {held(tracker)}")
+
+
+def billion() -> None:
+    model, ones = Tables(1, 10**9, dim=16), torch.ones(1, 100_000, dtype=torch.int64)
+    rows = torch.randint(0, 10**9, (5_020_000,)).unique()[torch.randperm(5_000_000)]
+    with recviz.track(model) as tracker:
+        seconds, ids = feed(
+            model, (([part], ones) for _ in range(2) for part in rows.split(100_000))
+        )
+        run = tracker.snapshot()
+        right = run.rows("0").filter(count=2).drop_nulls("drift").height
+        print(
+            f"10^9 rows of 16: {right:,} of 5,000,000 touched rows have the right count and a "
+            f"drift; {seconds / ids * 1e9:.0f} ns an id; {held(tracker)}; a frame is "
+            f"{len(encode(tracker._frame()).data) / 1e3:.0f} KB"
+        )
+
+
+def timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def ranks() -> None:
+    """One real rank's part, written as each rank's: a row range of every table."""
+    model, source = Tables(TABLES, ROWS // RANKS), Zipf(TABLES, ROWS // RANKS, BATCH // 8)
+    with (
+        mock.patch.object(_recorder, "world", lambda: (0, RANKS)),
+        mock.patch.object(_budget, "world", lambda: (0, RANKS)),
+        mock.patch.object(_marks, "world", lambda: (0, RANKS)),
+        recviz.track(model) as tracker,
+    ):
+        feed(model, (source.batch() for _ in range(100)))
+    part = tracker._part(live=False)
+    with tempfile.TemporaryDirectory() as folder:
+        attempt = Path(folder, _logs.new_attempt(Path(folder)))
+        for rank in range(RANKS):
+            own = replace(
+                part,
+                tables=tuple(shifted(table, rank) for table in part.tables),
+                features=tuple(replace(feature, rank=rank) for feature in part.features),
+                ranks=(replace(part.ranks[0], rank=rank),),
+            )
+            _logs.write_part(_logs.claim(attempt, rank), own, RANKS, 2.0)
+        size = sum(path.stat().st_size for path in attempt.rglob("*.*"))
+        runs: list[recviz.Run] = []
+        opening = timed(lambda: runs.append(recviz.load(folder)))
+        refresh = median(timed(lambda: encode(recviz.load(folder))) for _ in range(3))
+    print(
+        f"{RANKS} ranks, {TABLES} row-wise tables, {runs[0].tables()['touched'].sum():,} touched "
+        f"rows, {size / 1e6:.0f} MB: opening {opening:.1f} s, a refresh {refresh:.1f} s"
+    )
+
+
+def shifted(table: Any, rank: int) -> Any:
+    first = rank * table.rows
+    moved = {
+        name: getattr(table, name) for name in ("lines", "trail", "trace", "probes", "vectors")
+    }
+    return replace(
+        table,
+        rows=table.rows * RANKS,
+        replicated=False,
+        shards=(replace(table.shards[0], rank=rank, first_row=first),),
+        heat=table.heat.sum(axis=1, keepdims=True) * (torch.arange(128) == first >> 12).numpy(),
+        heat_rows=1 << 12,
+        **{name: replace(arrays, row=arrays.row + first) for name, arrays in moved.items()},
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(machine())
+    parts = {part.__name__: part for part in (work, steps, billion, ranks)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
