@@ -1,8 +1,11 @@
 // The dashboard. It knows nothing of Jupyter: its host gives it frames and plotly.js.
 
 import { createAccessPanel } from "./access.js";
+import { createCachePanel } from "./cache.js";
 import { box, chooser, element, setText } from "./dom.js";
 import { createDriftPanel } from "./drift.js";
+import { createDrill } from "./drill.js";
+import { createFindings } from "./findings.js";
 import { counted } from "./format.js";
 import { decodeFrame } from "./frame.js";
 import { createOverview } from "./overview.js";
@@ -10,7 +13,13 @@ import { createRanksPanel } from "./ranks.js";
 import { createStridesPanel } from "./strides.js";
 import { isDark, watchTheme } from "./theme.js";
 
-const TABS = { access: "Accessed rows", strides: "Strides", drift: "Drift", ranks: "Ranks" };
+const TABS = {
+  access: "Accessed rows",
+  strides: "Strides",
+  drift: "Drift",
+  cache: "Cache",
+  ranks: "Ranks",
+};
 
 function setChildren(parent, texts, create) {
   const same = (text, index) => parent.children[index].textContent === text;
@@ -21,15 +30,20 @@ function setChildren(parent, texts, create) {
 /**
  * Draws into `host`. `plotly` is a promise of plotly.js, and `onFocus(index)` asks for a table
  * in full detail, where there is a kernel to ask. Returns {update(frameBytes, status, message),
- * destroy()}; the message says why there is no frame, or no newer one.
+ * destroy()}; the message says why there is no frame, or no newer one. `kernel`, if any, is described
+ * in drill.js.
  */
-export function mountDashboard(host, { plotly, onFocus }) {
-  const state = { tab: "access", table: null };
+export function mountDashboard(host, { plotly, onFocus, kernel }) {
+  const choice = kernel?.choice ?? null;
+  const state = { tab: "access", table: choice?.table ?? null, choice, row: null };
+  const findings = createFindings(change);
+  const drill = createDrill(change, kernel);
   const overview = createOverview(change);
   const panels = {
     access: createAccessPanel(change),
     strides: createStridesPanel(change),
     drift: createDriftPanel(change),
+    cache: createCachePanel(),
     ranks: createRanksPanel(change),
   };
   const tabs = chooser("rv-tabs", TABS, (tab) => change({ tab }));
@@ -38,7 +52,7 @@ export function mountDashboard(host, { plotly, onFocus }) {
   const stage = box("rv-stage");
   const waiting = box("rv-message rv-waiting");
   const controls = box("rv-controls", tabs.node, element("label", {}, "Table", picker));
-  const content = box("", overview.node, controls, stage);
+  const content = box("", findings.node, overview.node, controls, stage, drill.node);
   waiting.hidden = content.hidden = true;
   const root = box(
     "recviz",
@@ -86,6 +100,9 @@ export function mountDashboard(host, { plotly, onFocus }) {
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
     if (!table.full && table.lookups) onFocus?.(table.index);
     overview.draw({ ...state, table });
+    findings.draw(state);
+    drill.node.hidden = !["access", "drift"].includes(state.tab);
+    await drill.draw({ ...state, table });
     await panel.draw({ ...state, table });
   }
 
@@ -102,6 +119,11 @@ export function mountDashboard(host, { plotly, onFocus }) {
 
   /** Changes coalesce: a slow browser skips frames, and always ends on the latest. */
   async function change(changes) {
+    if ((changes.table ?? state.table) !== state.table) {
+      changes = { choice: null, row: null, ...changes };
+    }
+    // Told at once, so that a cell run straight afterwards reads this selection.
+    if ("choice" in changes && changes.choice !== state.choice) kernel?.select(changes.choice);
     Object.assign(state, changes);
     stale = true;
     if (drawing) return;
@@ -133,7 +155,8 @@ export function mountDashboard(host, { plotly, onFocus }) {
     destroy() {
       resizing.disconnect();
       stopWatching();
-      Object.values(panels).forEach(({ charts }) => charts.forEach((chart) => chart.destroy()));
+      drill.stop();
+      for (const { charts } of [drill, ...Object.values(panels)]) charts.forEach((c) => c.destroy());
       root.remove();
     },
   };

@@ -32,5 +32,12 @@ export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? 
 /** For plotting: plotly leaves a gap at null. */
 export const finite = (value) => (Number.isFinite(value) ? value : null);
 
+export function bytes(size) {
+  const power = Math.min(4, Math.floor(Math.log10(size || 1) / 3));
+  return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "KB", "MB", "GB", "TB"][power]}`;
+}
+
 /** Text that plotly shows as it is, and not as markup, a template or TeX. */
 export const plain = (text) => text.replace(/[&<>%$]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+
+export const rowHover = ({ row, label }) => (label ? `${plain(label)}<br>Row ${row}` : `Row ${row}`);

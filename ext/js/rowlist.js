@@ -1,9 +1,9 @@
 // A list of single rows of a table, with their labels.
 
-import { measure, whole } from "./format.js";
+import { decimal, measure, whole } from "./format.js";
 import { createList } from "./list.js";
 
-const ROW_COLUMNS = [
+export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
   { title: "Label", words: true, when: (line) => line.label, text: (line) => line.label ?? "" },
   { title: "Lookups", value: (line) => line.lookups, text: (line) => whole(line.lookups) },
@@ -14,6 +14,15 @@ const ROW_COLUMNS = [
     text: (line) => measure(line.drift),
     alarm: (line) => typeof line.drift === "string",
   },
+  {
+    title: "× usual",
+    help: "Its drift over the median drift of rows with about as many training lookups",
+    when: (line) => line.ratio,
+    value: (line) => line.ratio,
+    text: (line) => decimal(line.ratio),
+  },
 ];
 
-export const createRowList = (className) => createList(`rv-rows ${className}`, ROW_COLUMNS);
+/** Clicking a line opens that row's detail. */
+export const createRowList = (className, change, columns = ROW_COLUMNS) =>
+  createList(`rv-rows ${className}`, columns, ({ row }) => change({ row }));

@@ -24,6 +24,23 @@ function sharedPlotly(model) {
   }));
 }
 
+function kernelOf(model) {
+  const view = Math.random().toString(36).slice(2);
+  let serial = 0;
+  let awaited = null;
+  model.on("msg:custom", (message) => {
+    if (awaited && message.answer === awaited.ask) awaited.onAnswer(message);
+  });
+  return {
+    choice: model.get("choice"),
+    select: (choice) => model.send({ select: choice, view, serial: ++serial }),
+    ask(question, onAnswer) {
+      awaited = { ask: `${view} ${++serial}`, onAnswer };
+      model.send({ ...question, ask: awaited.ask });
+    },
+  };
+}
+
 export default {
   render({ model, el }) {
     let asked = null;
@@ -33,7 +50,8 @@ export default {
       model.set("focus", (asked = index));
       model.save_changes();
     }
-    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onFocus });
+    const kernel = kernelOf(model);
+    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onFocus, kernel });
     const traits = ["frame", "status", "message"];
     const update = () => dashboard.update(...traits.map((name) => model.get(name)));
     for (const name of traits) model.on(`change:${name}`, update);

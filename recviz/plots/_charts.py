@@ -11,7 +11,11 @@ from html import escape
 from math import isfinite
 from typing import Any
 
-from recviz.run._record import DriftPoint
+import numpy as np
+
+from recviz.run import _views
+from recviz.run._cache import Curve
+from recviz.run._record import DriftPoint, TableRecord
 
 Chart = dict[str, Any]
 
@@ -196,7 +200,73 @@ _SPREAD = {
     ),
 }
 
+
+def _cache() -> Chart:
+    """`meta` goes before the rate: "≈" for an estimate. customdata is the share of the table."""
+    trace = {
+        "type": "scatter",
+        "mode": "lines",
+        "line": {"color": BLUE, "width": 2.5},
+        "hovertemplate": (
+            "%{x:,} rows (%{customdata:.1%} of the table)<br>"
+            "<b>Hit rate: %{meta[0]}%{y:.1%}</b><extra></extra>"
+        ),
+    }
+    layout = {
+        "xaxis": _axis("Rows in the cache", rangemode="tozero"),
+        "yaxis": _axis("Hit rate", range=[0, 1.02], tickformat=".0%"),
+        "hovermode": "x",
+    }
+    return {"data": [trace], "layout": layout}
+
+
+def cache_data(table: TableRecord, curve: Curve, points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Sizes and their hit rates, closest where the curve is steep. It is flat past the last."""
+    reach = max(1, _views.touched(table))
+    sizes = np.unique((np.linspace(0, 1, points) ** 2 * reach).round().astype(np.int64))
+    return sizes, curve.at(sizes)
+
+
+def _map() -> Chart:
+    """Arrows, as runs of (start, now, gap); then a point at each head, with its text."""
+    arrows = {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "line": {"color": translucent(SKY, 0.55), "width": 1},
+        "marker": {"symbol": "arrow", "angleref": "previous", "color": SKY, "line": {"width": 0}},
+        "hoverinfo": "skip",
+    }
+    heads = {
+        "type": "scatter",
+        "mode": "markers",
+        "marker": {"color": BLUE, "size": 4},
+        "hovertemplate": "%{text}<extra></extra>",
+    }
+    layout = {
+        "xaxis": _axis("First principal component"),
+        "yaxis": _axis("Second component"),
+        "showlegend": False,
+    }
+    return {"data": [arrows, heads], "layout": layout}
+
+
+def _history(title: str, colour: str, digits: str) -> Chart:
+    trace = {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "line": {"color": colour},
+        "marker": {"size": 4},
+        "hovertemplate": f"Step %{{x:,}}<br>{title}: %{{y:{digits}}}<extra></extra>",
+    }
+    axes = {"xaxis": _axis("Step", rangemode="tozero"), "yaxis": _axis(title, rangemode="tozero")}
+    return {"data": [trace], "layout": axes}
+
+
 CHARTS: dict[str, Chart] = {
+    "cache": _cache(),
+    "map": _map(),
+    "rowLookups": _history("Lookups so far", BLUE, ","),
+    "rowDrift": _history("Drift", RED, ".3~g"),
     "row": _heatmap("Rows", _axis("Row id")),
     "popularity": _heatmap("Ranks", _axis("Rank by lookups (1 is hottest)", type="log", dtick=1)),
     "bands": _bands(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from textwrap import wrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,13 +11,14 @@ from recviz._names import short_names
 from recviz.plots import _bins, _charts
 from recviz.plots._canvas import FAINT, INK, Canvas, rgb
 from recviz.run import _views
+from recviz.run._findings import findings
 
 if TYPE_CHECKING:
     from recviz.run._record import TableRecord
     from recviz.run._run import Run
 
 WIDTH = 940
-_MOST_TABLES, _MOST_FEATURES, _MOST_NOTES = 4, 8, 3
+_MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS = 4, 8, 3, 4
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112
 _BLANK = "#f1f3f5"
 _VIRIDIS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30")
@@ -130,6 +132,18 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
     return lines and [(first, *header), *lines]
 
 
+def _finding_lines(run: Run) -> list[tuple[str, str]]:
+    """Each line's severity, if a finding starts there, and its text."""
+    found = findings(run._record)
+    lines = [
+        ("" if place else finding.severity, text)
+        for finding in found[:_MOST_FINDINGS]
+        for place, text in enumerate(wrap(finding.message, 138, max_lines=2, placeholder="…"))
+    ]
+    more = len(found) - _MOST_FINDINGS
+    return [*lines, ("", f"{more:,} more in run.findings()")] if more > 0 else lines
+
+
 def picture(run: Run | None) -> bytes:
     """A PNG to be shown `WIDTH` pixels wide. Its size does not grow with the run."""
     if run is None:
@@ -141,7 +155,9 @@ def picture(run: Run | None) -> bytes:
     tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if run.steps else 0]
     features = _feature_lines(run, names)
     notes = [_cut(f"Note: {note}", 150) for note in run.notes[:_MOST_NOTES]]
-    y = 50 + len(tables) * _TABLE_HEIGHT
+    found = _finding_lines(run)
+    top = 50 + len(found) * _LINE + 4 * bool(found)
+    y = top + len(tables) * _TABLE_HEIGHT
     canvas = Canvas(WIDTH, y + (len(features) + len(notes) + 1) * _LINE)
     ranks = f"   ranks: {len(run._record.ranks):,}" if len(run._record.ranks) > 1 else ""
     canvas.text(12, 10, f"recviz   steps: {run.steps:,}   tables: {len(every):,}{ranks}", size=1.25)
@@ -149,8 +165,12 @@ def picture(run: Run | None) -> bytes:
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
     canvas.text(12, 30, legend if tables else "No steps were recorded.", FAINT)
     canvas.text(WIDTH - 12, 12, "Static picture: run the notebook to explore", FAINT, align=1)
+    for place, (severity, text) in enumerate(found):
+        colour = _charts.BLUE if severity == "info" else _charts.RED
+        canvas.text(12, 48 + place * _LINE, severity.upper(), colour)
+        canvas.text(66, 48 + place * _LINE, text)
     for place, table in enumerate(tables):
-        _table(canvas, 50 + place * _TABLE_HEIGHT, table, names[table.name], run.steps)
+        _table(canvas, top + place * _TABLE_HEIGHT, table, names[table.name], run.steps)
     canvas.area(12, y, WIDTH - 24, 0.5)[:] = rgb("#ccd2d9")
     for place, (name, *numbers) in enumerate(features):
         colour = INK if place else FAINT

@@ -12,7 +12,7 @@ from plotly.subplots import make_subplots
 from recviz._names import listing, short_names
 from recviz.plots import _bins, _charts
 from recviz.plots._charts import CHARTS, plain
-from recviz.run import _views
+from recviz.run import _cache, _movement, _views
 
 if TYPE_CHECKING:
     from recviz.run._record import TableRecord
@@ -22,6 +22,7 @@ _GRIDS = {"row": _views.grid_by_row, "popularity": _views.grid_by_popularity}
 # Every cell carries five numbers for its hover text, so finer grids would bloat the notebook.
 _BANDS, _COLUMNS = 128, 128
 _BUBBLES = 64
+_CACHE_SIZES = 200
 
 
 def _titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
@@ -38,7 +39,12 @@ class Plots:
         self._short = short_names(table.name for table in run._record.tables)
 
     def __repr__(self) -> str:
-        return "<recviz plots: heatmap(table), strides(), drift()>"
+        return "<recviz plots: heatmap(table), strides(), drift(), cache(table), map(table)>"
+
+    def _one(self, table: str | None) -> TableRecord:
+        if table is None and len(self._short) != 1:
+            raise ValueError(f"Say which table to draw: {listing(self._short.values())}.")
+        return self._run._record.tables[0] if table is None else self._run._table(table)
 
     def heatmap(
         self, table: str | None = None, *, order: Literal["row", "popularity"] = "row"
@@ -51,9 +57,7 @@ class Plots:
         """
         if order not in _GRIDS:
             raise ValueError(f"order must be 'row' or 'popularity', not {order!r}.")
-        if table is None and len(self._short) != 1:
-            raise ValueError(f"Say which table to draw: {listing(self._short.values())}.")
-        record = self._run._record.tables[0] if table is None else self._run._table(table)
+        record = self._one(table)
         grid = _bins.coarsen(_GRIDS[order](record, self._run.steps), _BANDS, _COLUMNS)
         x, y = grid.step_edges, grid.row_edges + (order == "popularity")
         hover = np.broadcast_arrays(grid.lookups, y[:-1, None], y[1:, None] - 1, x[:-1], x[1:] - 1)
@@ -146,6 +150,46 @@ class Plots:
             remark if points else "No drift was measured.",
             "" if all(p.exact for p in points) else "Points marked ≈ come from a sample of rows.",
             "" if all(np.isfinite(p.max) for p in points) else "Gaps: weights are not finite.",
+        )
+
+    def cache(self, table: str | None = None) -> go.Figure:
+        """`Run.cache_curve`, up to a cache that holds every touched row."""
+        record = self._one(table)
+        curve = _cache.curve(record, self._run.steps)
+        figure, title = go.Figure(CHARTS["cache"]), f"LRU cache of {self._short[record.name]}"
+        if curve is None:
+            return _titled(figure, title, "No lookups were traced.")
+        sizes, rates = _charts.cache_data(record, curve, _CACHE_SIZES)
+        about = "" if curve.exact else "≈"
+        return _titled(
+            figure.update_traces(x=sizes, y=rates, customdata=sizes / record.rows, meta=[about]),
+            title,
+            "" if curve.exact else "Estimated from a sample of the rows.",
+            f"From step {curve.first_step:,}." if curve.first_step else "",
+        )
+
+    def map(self, table: str | None = None) -> go.Figure:
+        """The 100 hottest rows on two principal components, with arrows from where they started.
+
+        The components are those of the start and present values together. The last trace has the
+        present positions, with the rows as `customdata`.
+        """
+        record = self._one(table)
+        flat = _movement.row_map(record)
+        labels = record.labels.of(flat.row) if record.labels else [None] * len(flat.row)
+        x, y = np.stack([flat.start, flat.now, flat.now * np.nan], axis=1).reshape(-1, 2).T
+        figure = go.Figure(CHARTS["map"])
+        figure.data[0].update(x=x, y=y, marker_size=[0, 9, 0] * len(flat.row))
+        text = [
+            f"{plain(label)}<br>Row {row}" if label else f"Row {row}"
+            for row, label in zip(flat.row, labels, strict=True)
+        ]
+        figure.data[1].update(x=flat.now[:, 0], y=flat.now[:, 1], text=text, customdata=flat.row)
+        shown = f"Arrows run from start to now. The axes show {flat.explained:.0%} of the variance."
+        return _titled(
+            figure,
+            f"Hottest rows of {self._short[record.name]}",
+            shown if len(flat.row) else "No row's values were kept.",
         )
 
 

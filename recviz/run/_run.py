@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from recviz._names import resolve
-from recviz.run import _cache, _features, _planner, _prune, _views
+from recviz.run import _cache, _features, _movement, _planner, _prune, _views
 from recviz.run._findings import findings_frame
 from recviz.run._record import RunRecord, TableRecord
 from recviz.run._text import summary
@@ -64,7 +64,7 @@ class Run:
 
     @property
     def plot(self) -> Plots:
-        """Plotly figures: `heatmap(table)`, `strides()` and `drift()`."""
+        """Plotly figures: `heatmap`, `strides`, `drift`, `cache` and `map`."""
         from recviz.plots._plots import Plots
 
         return Plots(self)
@@ -194,6 +194,14 @@ class Run:
         Kept for the rows given to `track` as `watch`, and at each mark for the 20 hottest.
         """
         return _views.history(self._table(table), self.steps, row)
+
+    def movers(self, table: str) -> pl.DataFrame:
+        """Rows by how far they moved for their `count`, since hot rows always move most.
+
+        To the columns of `rows` it adds `usual_drift`, the median of rows with about that count,
+        and `ratio`, drift over that, largest first. It lists trained rows that moved a finite way.
+        """
+        return _movement.movers(self._table(table))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run as a folder of JSON and Parquet, for `recviz.load`.

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from recviz._names import short_names
 from recviz.run import _views
+from recviz.run._findings import findings
 from recviz.run._record import RunRecord, TableRecord
 
 _HEADER = ("table", "rows", "touched", "lookups", "out of range", "skew", "median drift")
+_MOST_FINDINGS = 5
 
 
 def _cells(table: TableRecord, name: str) -> tuple[str, ...]:
@@ -37,4 +39,8 @@ def summary(kind: str, record: RunRecord) -> str:
         lines.append("  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]))
     if any(cell.startswith("~") for line in grid for cell in line[1:]):
         lines.append("~ marks an estimate.")
+    grave = [finding for finding in findings(record) if finding.severity != "info"]
+    lines += [f"{f.severity.capitalize()}: {f.message}" for f in grave[:_MOST_FINDINGS]]
+    if len(grave) > _MOST_FINDINGS:
+        lines.append(f"{len(grave) - _MOST_FINDINGS:,} more are in run.findings().")
     return "\n".join([*lines, *(f"Note: {note}" for note in record.notes)])

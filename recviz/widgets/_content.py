@@ -32,6 +32,8 @@ class Detail:
     bars: int
     # With more ranks than this, figures per rank are left out.
     ranks: int
+    # Points of a row's history. With none, `_insights` are left out too.
+    marks: int = 0
 
 
 def clipped(text: str, most: int) -> str:
@@ -50,6 +52,11 @@ def number(value: float | None) -> float | str | None:
     return float(f"{value:.4g}") if isfinite(value) else str(float(value))
 
 
+def lists_all(table: TableRecord) -> bool:
+    """False for a live frame's bounded choice of the kept rows."""
+    return len(table.lines.row) >= int(table.tally_rows.sum())
+
+
 def table_line(table: TableRecord, short_name: str) -> Json:
     last = table.drift[-1] if table.drift else None
     return {
@@ -66,6 +73,7 @@ def table_line(table: TableRecord, short_name: str) -> Json:
         "driftExact": last is None or last.exact,
         "exact": _views.is_exact(table),
         "whole": table.whole,
+        "listsAll": lists_all(table),
     }
 
 
@@ -80,11 +88,13 @@ def _grid(grid: _views.Grid, detail: Detail) -> Json:
     }
 
 
-def _rows(frame: pl.DataFrame, label_length: int) -> Json:
+def rows(frame: pl.DataFrame, label_length: int) -> Json:
     return {
         "row": frame["row"].to_list(),
         "lookups": (frame["count"] + frame["eval_count"]).to_list(),
         "drift": [number(drift) for drift in frame["drift"]],
+        "first": frame["first_step"].to_list(),
+        "last": frame["last_step"].to_list(),
         "label": [label and clipped(label, label_length) for label in frame["label"]],
     }
 
@@ -114,9 +124,9 @@ def table_detail(table: TableRecord, steps: int, detail: Detail) -> Json:
     return {
         "row": _grid(_views.grid_by_row(table, steps), detail),
         "popularity": _grid(_views.grid_by_popularity(table, steps), detail),
-        "hottest": _rows(_views.hottest(table, detail.listed_rows), detail.label_length),
-        "moved": _rows(_views.most_moved(table, detail.listed_rows), detail.label_length),
-        "sample": _rows(_views.typical(table, detail.sampled_rows), detail.label_length // 2),
+        "hottest": rows(_views.hottest(table, detail.listed_rows), detail.label_length),
+        "moved": rows(_views.most_moved(table, detail.listed_rows), detail.label_length),
+        "sample": rows(_views.typical(table, detail.sampled_rows), detail.label_length // 2),
         "bands": [{**trace, "y": list(map(number, trace["y"]))} for trace in band_data(points)],
         "load": _load(table, detail.ranks),
     }

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from recviz._pace import CREDIT, GAP, Pace
+from recviz.widgets._drill import Drill
 from recviz.widgets._outputs import Outputs
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Feed:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._due = 0.0
-        self.outputs = Outputs(tracker._frame(), "live")
+        self.outputs = Outputs(tracker._frame(), "live", Drill.of(tracker))
         self._pace = Pace(monotonic())
         tracker._listen(self._before_step)
         shell.events.register("post_run_cell", self.after_cell)
@@ -105,7 +106,7 @@ class Feed:
         start, attached, version = monotonic(), tracker._attached, tracker._version
         try:
             run = tracker._frame()
-            widget.draw(run, "live" if attached else "stopped")
+            widget.draw(run, "live" if attached else "stopped", moving=attached and not last)
             if last or not attached:
                 self.outputs.repaint(run)
         except Exception as error:

@@ -16,7 +16,7 @@ import numpy as np
 
 from recviz._names import short_names
 from recviz.plots import _bins
-from recviz.widgets import _content
+from recviz.widgets import _content, _insights
 from recviz.widgets._content import Detail, Json
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ _MOST_NOTES, _NOTE_LENGTH = 30, 600
 # Finest first, each with the bytes that a busy table takes at that detail. The sizes only choose
 # where to start: a frame that comes out too large is made again with less.
 _LEVELS = (
-    (Detail(128, 128, 50, 600, 80, 64, 8192), 24_000),
-    (Detail(64, 64, 25, 250, 64, 64, 256), 8_000),
-    (Detail(43, 43, 12, 80, 48, 32, 64), 3_000),
+    (Detail(128, 128, 50, 600, 80, 64, 8192, marks=24), 32_000),
+    (Detail(64, 64, 25, 250, 64, 64, 256, marks=8), 11_000),
+    (Detail(43, 43, 12, 80, 48, 32, 64), 3_200),
     (Detail(26, 22, 8, 24, 40, 16, 16), 1_200),
     (Detail(16, 16, 5, 12, 28, 12, 8), 700),
 )
@@ -73,12 +73,20 @@ def _plans(tables: int, most_bytes: int) -> Iterator[tuple[Detail, int, int]]:
         lines //= 2
 
 
-def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> Frame:
+def encode(
+    run: Run,
+    focus: int | None = None,
+    most_bytes: int = MOST_BYTES,
+    curves: _insights.Curves | None = None,
+) -> Frame:
     """The frame for `run`, in at most `most_bytes`. Equal runs give equal bytes.
 
     With many tables each is sent more coarsely, and with very many only the busiest get more
     than a line. The table at index `focus` always gets full detail. Counts are never quantised.
+    `curves` may supply cache curves from earlier frames.
     """
+    curves = curves or _insights.Curves()
+    findings = _insights.strip(run._record)
     tables = run._record.tables
     short = short_names(table.name for table in tables)
     index_of = {table.name: index for index, table in enumerate(tables)}
@@ -93,13 +101,18 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
     if len(run.notes) > _MOST_NOTES:
         notes.append(f"{len(run.notes) - _MOST_NOTES:,} more notes are in run.notes.")
 
-    def table_entry(index: int, detail: Detail | None) -> Json:
+    def table_entry(index: int, detail: Detail | None, cached: Json) -> Json:
         table = tables[index]
-        return {
+        entry = {
             **_content.table_line(table, short[table.name]),
             "full": detail is _FULL,
             "detail": detail and _content.table_detail(table, run.steps, detail),
         }
+        if detail and detail.marks:
+            entry["detail"].update(
+                _insights.table_insights(table, detail), cache=cached[table.name]
+            )
+        return entry
 
     def feature_entry(line: Json, detail: Detail | None) -> Json:
         name: str = line["feature"]
@@ -114,6 +127,8 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
         details = dict.fromkeys(busiest[:detailed], detail)
         if focus is not None:
             details[focus] = _FULL
+        rich = [table for i, table in enumerate(tables) if i in details and details[i].marks]
+        cached = curves.of(rich, run.steps)
         listed = [line for line in features if index_of[line["table"]] < lines][:lines]
         cut = len(tables) > lines or len(listed) < len(features)
         more = [f"Only the first {lines:,} tables and features are shown."] if cut else []
@@ -121,7 +136,10 @@ def encode(run: Run, focus: int | None = None, most_bytes: int = MOST_BYTES) -> 
             "steps": run.steps,
             "ranks": ranks,
             "notes": notes + more,
-            "tables": [table_entry(i, details.get(i)) for i in range(min(len(tables), lines))],
+            "findings": findings,
+            "tables": [
+                table_entry(i, details.get(i), cached) for i in range(min(len(tables), lines))
+            ],
             "features": [feature_entry(f, details.get(index_of[f["table"]])) for f in listed],
         }
         data = _pack(content)

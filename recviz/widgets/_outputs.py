@@ -13,6 +13,7 @@ from recviz.widgets._widget import DashboardWidget
 
 if TYPE_CHECKING:
     from recviz.run._run import Run
+    from recviz.widgets._drill import Drill
 
 # Constant, because notebook tests compare an output's first text with its saved text.
 _CAPTION = "recviz dashboard (static picture)"
@@ -21,8 +22,8 @@ _CAPTION = "recviz dashboard (static picture)"
 class Outputs:
     """They are separate outputs because refreshing a widget's own output resets its controls."""
 
-    def __init__(self, run: Run | None, status: str) -> None:
-        self.widget = DashboardWidget()
+    def __init__(self, run: Run | None, status: str, drill: Drill | None = None) -> None:
+        self.widget = DashboardWidget(drill)
         if run is None:
             self.widget.status = status
         else:

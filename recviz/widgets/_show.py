@@ -12,6 +12,8 @@ from recviz.run._run import Run
 from recviz.run._store._load import NothingWritten, load, locate
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from recviz.capture._tracker import Tracker
     from recviz.widgets._follow import Follower
     from recviz.widgets._outputs import Outputs
@@ -32,6 +34,17 @@ class Dashboard:
     def __init__(self, outputs: Outputs | None) -> None:
         self._outputs = outputs
         self._cell = getattr(_shell(), "execution_count", None)
+
+    @property
+    def selection(self) -> pl.DataFrame:
+        """Every row selected or found in the browser, now: `table` and the columns of `Run.rows`.
+
+        Empty if nothing is selected. All dashboards of one tracker share a selection. One that is
+        made while a cell runs may arrive only when that cell ends.
+        """
+        from recviz.widgets._drill import Drill
+
+        return (self._outputs.widget.drill if self._outputs else Drill()).selection()
 
     def __repr__(self) -> str:
         return "<recviz dashboard>"
@@ -90,6 +103,7 @@ def show(source: Tracker | Run | str | os.PathLike[str] | Following) -> Dashboar
         print(repr(source))
         return Dashboard(None)
 
+    from recviz.widgets._drill import Drill
     from recviz.widgets._feed import outputs_of
     from recviz.widgets._outputs import Outputs
 
@@ -98,7 +112,7 @@ def show(source: Tracker | Run | str | os.PathLike[str] | Following) -> Dashboar
     elif source._attached:
         outputs = outputs_of(source, _shell())
     else:
-        outputs = Outputs(source._frame(), "stopped")
+        outputs = Outputs(source._frame(), "stopped", Drill.of(source))
     outputs.display()
     return Dashboard(outputs)
 

@@ -1,0 +1,56 @@
+// The strip of findings. Clicking one chooses its table.
+
+import { box, element, setText } from "./dom.js";
+import { counted } from "./format.js";
+
+const SEVERITY_MARKS = { error: "✖ Error", warning: "▲ Warning", info: "○ Info" };
+const SEVERITY_NOUNS = { error: "error", warning: "warning", info: "suggestion" };
+const FOLDED_LINES = 3;
+
+function fillFinding(line, { severity, table, message }) {
+  Object.assign(line, { table, disabled: table == null });
+  line.title = table == null ? "" : "Show this table";
+  line.dataset.severity = severity;
+  setText(line.firstChild, SEVERITY_MARKS[severity]);
+  if (line.message === message) return;
+  line.message = message;
+  const parts = message.split(/`([\w.()]+)`/);
+  line.lastChild.replaceChildren(...parts.map((p, at) => (at % 2 ? element("code", {}, p) : p)));
+}
+
+export function createFindings(change) {
+  const found = box("rv-found");
+  const tally = element("span");
+  const toggle = element("button", { type: "button", className: "rv-link" });
+  const footer = box("rv-tally", tally, toggle);
+
+  // Lines are kept from frame to frame, or a click in progress would be lost.
+  function addLine() {
+    const properties = { type: "button", className: "rv-finding" };
+    const line = element("button", properties, element("strong"), element("span"));
+    line.onclick = () => change({ table: line.table });
+    return found.appendChild(line);
+  }
+
+  function draw({ frame, unfolded }) {
+    const { lines, counts } = frame.findings;
+    const grave = (counts.error ?? 0) + (counts.warning ?? 0);
+    const total = grave + (counts.info ?? 0);
+    // Suggestions stay folded, so that a healthy run takes one line.
+    const folded = Math.min(grave, FOLDED_LINES);
+    const shown = unfolded ? lines : lines.slice(0, folded);
+    while (found.children.length > shown.length) found.lastChild.remove();
+    shown.forEach((finding, at) => fillFinding(found.children[at] ?? addLine(), finding));
+    const parts = Object.entries(counts).map(([kind, n]) => counted(n, SEVERITY_NOUNS[kind]));
+    if (!grave) parts.unshift("✓ No warnings");
+    if (unfolded && total > lines.length) parts.push("the rest are in run.findings()");
+    setText(tally, parts.join(" · "));
+    setText(toggle, unfolded ? "Show fewer" : folded ? "Show all" : "Show");
+    toggle.hidden = total === folded;
+    toggle.setAttribute("aria-expanded", Boolean(unfolded));
+    toggle.onclick = () => change({ unfolded: !unfolded });
+    footer.hidden = !frame.steps || (grave > 0 && total === folded);
+  }
+
+  return { node: box("rv-findings", found, footer), draw };
+}

@@ -1,0 +1,67 @@
+// One row: its lookups and drift over time, and its nearest neighbours.
+
+import { createChart } from "./chart.js";
+import { box, element, section, setText } from "./dom.js";
+import { counted, finite, measure, whole } from "./format.js";
+import { records } from "./frame.js";
+import { createRowList, ROW_COLUMNS } from "./rowlist.js";
+
+const COSINE_COLUMN = {
+  title: "Cosine",
+  value: (line) => line.similarity,
+  text: (line) => finite(line.similarity)?.toFixed(2) ?? "–",
+};
+const UNFOLLOWED =
+  "History is kept for the 20 hottest rows, and for those named in track(model, watch=…).";
+
+function facts(line) {
+  if (line?.lookups == null) return "";
+  if (!line.lookups) return "Never looked up.";
+  const steps = `first at step ${whole(line.first)} and last at ${whole(line.last)}`;
+  return `${counted(line.lookups, "lookup")}, ${steps}. Drift ${measure(line.drift)}.`;
+}
+
+/** A frame's marks, up to the row as it is now. */
+function untilNow(history, line, step) {
+  const marks = records(history).filter((mark) => mark.step < step);
+  return line?.lookups ? [...marks, { ...line, step }] : marks;
+}
+
+export function createRowDetail(change) {
+  const charts = [createChart("rv-history"), createChart("rv-history")];
+  const list = createRowList("rv-neighbours", change, [...ROW_COLUMNS.slice(0, 2), COSINE_COLUMN]);
+  const absent = box("rv-message");
+  const near = section("Nearest neighbours", box("", list.node, absent));
+  const over = ["Lookups over time", "Drift over time"].map((t, at) => section(t, charts[at].node));
+  const [title, summary] = [box("rv-title"), box("rv-summary")];
+  const onclick = () => change({ row: null });
+  const close = element("button", { type: "button", className: "rv-link", onclick }, "Close");
+  const parts = box("rv-trio", ...over.map(({ node }) => node), near.node);
+  const node = box("rv-row", box("rv-search", title, summary, close), parts);
+
+  /** `line` is what the browser knows of the row, and `answer` what the kernel said, if it has. */
+  async function draw({ Plotly, frame, table, row }, line, answer) {
+    if (answer) [line] = records(answer.line);
+    setText(title, line?.label ? `Row ${row}: ${line.label}` : `Row ${row}`);
+    setText(summary, facts(line));
+    const waiting = frame.offline ? "A file has no model to compare rows in." : "Waiting for the kernel.";
+    const neighbours = answer?.neighbours ?? waiting;
+    list.node.hidden = typeof neighbours === "string";
+    absent.hidden = !list.node.hidden;
+    if (list.node.hidden) setText(absent, neighbours);
+    else list.show(records(neighbours));
+    const known = table.detail?.histories?.[row];
+    const marks = answer ? records(answer.history) : untilNow(known, line, frame.steps - 1);
+    if (marks.length < 2) {
+      const reason = answer || table.detail?.histories ? UNFOLLOWED : "No history was sent.";
+      return charts.forEach((chart) => chart.say(reason));
+    }
+    const [x, subject] = [marks.map(({ step }) => step), `${table.index} ${row}`];
+    const trace = (key) => [{ x, y: marks.map((mark) => finite(mark[key])) }];
+    const axes = { xaxis: frame.steps < 8 ? { dtick: 1 } : {} };
+    await charts[0].draw(Plotly, "rowLookups", subject, trace("lookups"), axes);
+    await charts[1].draw(Plotly, "rowDrift", subject, trace("drift"), axes);
+  }
+
+  return { node, charts, draw };
+}
