@@ -54,6 +54,27 @@ with recviz.track(many) as tracker:
     many["t3"].weight.data[5] = float("nan")
 tracker.show()
 """
+DRILL = f"""
+import pathlib, time, recviz, torch
+from torch.nn import Embedding, ModuleDict
+model = ModuleDict({{"item": Embedding(2000, 2), "<i>u": Embedding(2, 2)}})
+angles = torch.arange(2000) / 2000 * 3
+model["item"].weight.data = torch.stack([angles.cos(), angles.sin()], dim=1)
+labels = [{HOSTILE!r}, *(f"Thing {{row}}" for row in range(1, 2000))]
+tracker = recviz.track(model, labels={{"item": labels}})
+for _ in range(24):
+    model["item"](torch.cat([torch.arange(2000), torch.zeros(2500, dtype=torch.long)]))
+    model["<i>u"](torch.tensor([1]))
+    tracker.step()
+    model["item"].weight.data *= 1.01
+dashboard = tracker.show()
+while not pathlib.Path("drilled").exists():
+    time.sleep(0.05)
+"""
+READ = """
+rows = dashboard.selection["row"]
+print(f"python has {len(rows):,} rows with ids {rows.min():,}–{rows.max():,}")
+"""
 
 
 class Lab:
@@ -161,6 +182,7 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
     before = lab.until_heatmap(4 * 6)
     area = page.locator(".rv-heatmap .nsewdrag")
     corners = {"source_position": {"x": 60, "y": 40}, "target_position": {"x": 200, "y": 140}}
+    page.locator(".rv-heatmap .modebar-btn[data-title=Zoom]").click(force=True)
     area.drag_to(area, **corners, force=True, steps=4)
     lab.until("!document.querySelector('.rv-heatmap .rv-plot').layout.xaxis.autorange")
     (lab.folder / "second").touch()
@@ -249,5 +271,63 @@ def test_a_log_directory_is_followed_until_its_cell_is_run_again(open_notebook):
     page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
     lab.command("notebook:run-all-below")
     page.get_by_text("['other']").wait_for()
+    assert lab.problems == []
+    page.close()
+
+
+def test_findings_search_selection_and_row_detail(open_notebook):
+    lab = open_notebook("drill", DRILL, READ)
+    page = lab.page
+    lab.command("notebook:run-cell-and-select-next")
+    lab.until_heatmap(24 * 4500)
+    findings = page.locator(".rv-finding")
+    assert findings.locator("strong").all_text_contents() == ["✖ Error", "▲ Warning"]
+    assert HOSTILE[:60] in findings.last.text_content()
+    findings.filter(has_text="<i>u").click()
+    lab.until_heatmap(24)
+    findings.last.click()
+    lab.until_heatmap(24 * 4500)
+
+    summary, waiting = page.locator(".rv-summary").first, page.locator(".rv-waits")
+    listed = page.locator(".rv-selected tbody tr")
+    page.get_by_placeholder("Find a row").press_sequentially("thing 1")
+    summary.filter(has_text="thing 1").wait_for()
+    assert summary.text_content().startswith("At least") and 0 < listed.count() < 1111
+    page.locator(".rv-hottest tbody tr").first.click()
+    page.locator(".rv-history .point").first.wait_for()
+    counts = page.locator(".rv-history .rv-plot").first.evaluate("plot => plot.data[0]")
+    assert counts["y"] == [2501 * (step + 1) for step in counts["x"]] and counts["x"][-1] == 23
+    assert waiting.is_visible() and lab.busy()
+
+    (lab.folder / "drilled").touch()
+    waiting.wait_for(state="hidden")
+    assert summary.text_content() == "1,111 rows matching “thing 1”" and listed.count() == 200
+    assert page.locator(".rv-neighbours td.rv-words").first.text_content() == "Thing 1"
+    assert page.locator(".recviz :is(i, b, script, a[href*=example])").count() == 0
+
+    area = page.locator(".rv-heatmap .nsewdrag")
+    corners = {"source_position": {"x": 60, "y": 40}, "target_position": {"x": 200, "y": 140}}
+    area.drag_to(area, **corners, force=True, steps=4)
+    summary.filter(has_text="with ids").wait_for()
+    waiting.wait_for(state="hidden")
+    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+    lab.command("notebook:run-cell")
+    read = page.locator(".jp-OutputArea-output", has_text="python has").text_content()
+    assert summary.text_content().startswith(read.removeprefix("python has ").strip())
+
+    page.locator(".rv-tabs").get_by_text("Drift").click()
+    page.locator(".rv-map .point").first.wait_for(state="attached")
+    area = page.locator(".rv-scatter .nsewdrag")
+    size = area.bounding_box()
+    corners["source_position"] = {"x": size["width"] / 2, "y": 2}
+    corners["target_position"] = {"x": size["width"] - 2, "y": size["height"] - 2}
+    area.drag_to(area, **corners, force=True, steps=4)
+    page.get_by_text("all the rows in the box").wait_for()
+    assert listed.locator("td.rv-words").all_text_contents() == [HOSTILE]
+
+    page.locator(".rv-tabs").get_by_text("Cache").click()
+    page.locator(".rv-cache .js-line").wait_for()
+    # Rows come round in a cycle, so only a cache of all of them hits, after the first step.
+    assert page.locator(".rv-sizes td").all_text_contents()[:2] == ["≈95.8%", "≈2,000"]
     assert lab.problems == []
     page.close()

@@ -18,6 +18,8 @@ const CHOSEN_COLUMNS = [
   stepColumn("Last step", "last"),
 ];
 
+const alike = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+
 function knownRows({ detail }) {
   const hottest = records(detail?.hottest).map((line, at) => ({ ...line, rank: at + 1 }));
   // Earlier lists have longer labels, or ranks.
@@ -44,8 +46,9 @@ function described({ text, row, rank, step, lookups, drift }) {
     const counts = span([Math.ceil(lookups[0]), Math.floor(lookups[1])]);
     return `with ${counts} lookups and drift ${span(drift.map((d) => Math.max(0, d)), measure)}`;
   }
-  const where = row ? `with ids ${span(row)}` : `at ranks ${span(rank)}`;
-  return step ? `${where}, in use around steps ${span(step)}` : where;
+  const some = (noun, ends) => `${noun}${ends[0] === ends[1] ? "" : "s"} ${span(ends)}`;
+  const where = row ? `with ${some("id", row)}` : `at ${some("rank", rank)}`;
+  return step ? `${where}, in use around ${some("step", step)}` : where;
 }
 
 /**
@@ -61,7 +64,9 @@ export function createDrill(change, kernel) {
   const list = createRowList("rv-selected", change, CHOSEN_COLUMNS);
   const results = box("", list.node, print);
   const detail = createRowDetail(change);
-  const node = box("rv-drill", box("rv-search", search, summary, clear), waits, results, detail.node);
+  const heading = box("rv-search", search, summary, clear);
+  // The notice comes and goes, and above the list it would move lines from under the pointer.
+  const node = box("rv-drill", heading, results, waits, detail.node);
   let [asked, answered, timer, shownChoice] = [{}, {}, null, undefined];
 
   function ask(question, frame) {
@@ -82,7 +87,8 @@ export function createDrill(change, kernel) {
   function drawChoice({ frame, table, choice, row }, known, answer) {
     const lines = answer ? records(answer.rows) : matching(known, choice);
     const total = answer?.total ?? lines.length;
-    const all = answer ? answer.all : known.size >= table.touched;
+    const ranked = table.detail?.hottest.row.length ?? 0;
+    const all = answer ? answer.all : (choice.rank ? ranked : known.size) >= table.touched;
     const count = `${all && table.exact ? "" : "At least "}${counted(total, "row")}`;
     setText(summary, `${total || all ? count : "No row at hand"} ${described(choice)}`);
     list.node.hidden = !lines.length;
@@ -91,6 +97,7 @@ export function createDrill(change, kernel) {
       total > lines.length && `The ${lines.length} hottest are listed.`,
       answer && answer.steps !== frame.steps && `As of step ${whole(answer.steps - 1)}.`,
       !all && !kernel && `This file holds ${whole(known.size)} of the table's touched rows.`,
+      !all && !answer && choice.rank && `Only the ${ranked} hottest rows' ranks are at hand.`,
       answer && !all && "The tracker is gone, so only the last frame's rows are known.",
       choice.drift && answer && "These are all the rows in the box, plotted or not.",
       choice.step &&
@@ -114,7 +121,7 @@ export function createDrill(change, kernel) {
     }
     if (kernel) ask({ table: table.index, choice, row }, frame);
     const answer = answered.table === table.index ? answered.answer : null;
-    const aboutChoice = answered.choice === choice && answer?.rows ? answer : null;
+    const aboutChoice = alike(answered.choice, choice) && answer?.rows ? answer : null;
     const aboutRow = answered.row === row && answer?.line ? answer : null;
     const lacking = kernel && ((choice && !aboutChoice) || (row != null && !aboutRow));
     const waiting = "From the rows at hand. More detail is waiting for the kernel to be idle.";

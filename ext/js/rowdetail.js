@@ -32,19 +32,20 @@ export function createRowDetail(change) {
   const list = createRowList("rv-neighbours", change, [...ROW_COLUMNS.slice(0, 2), COSINE_COLUMN]);
   const absent = box("rv-message");
   const near = section("Nearest neighbours", box("", list.node, absent));
-  const over = ["Lookups over time", "Drift over time"].map((t, at) => section(t, charts[at].node));
+  const over = ["Its lookups", "Its drift"].map((t, at) => section(t, charts[at].node));
   const [title, summary] = [box("rv-title"), box("rv-summary")];
   const onclick = () => change({ row: null });
   const close = element("button", { type: "button", className: "rv-link", onclick }, "Close");
   const parts = box("rv-trio", ...over.map(({ node }) => node), near.node);
-  const node = box("rv-row", box("rv-search", title, summary, close), parts);
+  const unfollowed = box("rv-print", UNFOLLOWED);
+  const node = box("rv-row", box("rv-search", title, summary, close), unfollowed, parts);
 
   /** `line` is what the browser knows of the row, and `answer` what the kernel said, if it has. */
   async function draw({ Plotly, frame, table, row }, line, answer) {
     if (answer) [line] = records(answer.line);
     setText(title, line?.label ? `Row ${row}: ${line.label}` : `Row ${row}`);
     setText(summary, facts(line));
-    const waiting = frame.offline ? "A file has no model to compare rows in." : "Waiting for the kernel.";
+    const waiting = frame.offline ? "A file has no model to compare rows in." : "Waiting…";
     const neighbours = answer?.neighbours ?? waiting;
     list.node.hidden = typeof neighbours === "string";
     absent.hidden = !list.node.hidden;
@@ -52,10 +53,9 @@ export function createRowDetail(change) {
     else list.show(records(neighbours));
     const known = table.detail?.histories?.[row];
     const marks = answer ? records(answer.history) : untilNow(known, line, frame.steps - 1);
-    if (marks.length < 2) {
-      const reason = answer || table.detail?.histories ? UNFOLLOWED : "No history was sent.";
-      return charts.forEach((chart) => chart.say(reason));
-    }
+    unfollowed.hidden = marks.length > 1;
+    for (const { node } of over) node.hidden = !unfollowed.hidden;
+    if (!unfollowed.hidden) return;
     const [x, subject] = [marks.map(({ step }) => step), `${table.index} ${row}`];
     const trace = (key) => [{ x, y: marks.map((mark) => finite(mark[key])) }];
     const axes = { xaxis: frame.steps < 8 ? { dtick: 1 } : {} };
