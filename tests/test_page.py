@@ -60,7 +60,10 @@ def test_the_file_is_the_whole_dashboard_and_names_stay_text(tmp_path):
         tabs = page.locator(".rv-tabs")
         tabs.get_by_text("Strides").click()
         assert plotted("rv-spread") == [[[0, 2], [3, 5]]]
-        assert page.locator(".rv-title").last.text_content() == f"Strides of {FEATURE} per rank"
+        assert (
+            page.locator(".rv-stage .rv-title").last.text_content()
+            == f"Strides of {FEATURE} per rank"
+        )
         assert page.locator("main :is(i, b, img, script, a[href*=example])").count() == 0
         tabs.get_by_text("Drift").click()
         page.locator(".rv-scatter .trace:last-child .point").first.hover(force=True)
