@@ -237,3 +237,21 @@ def test_the_docs_list_every_kind():
     page = Path(__file__).parents[1].joinpath("docs/findings.md").read_text()
     checks = (*_findings._TABLE_CHECKS, *_findings._RUN_CHECKS)
     assert len(checks) == 12 and all(f"| `{check.__name__}` |" in page for check in checks)
+
+
+def test_not_learning_after_a_checkpoint_was_loaded():
+    def load(step, table):
+        if step == 3:
+            table.weight.data.normal_()
+
+    _, tracker = train(
+        optimizer=lambda parameters: adagrad([nn.Parameter(torch.ones(1))]), after=load
+    )
+    assert only(tracker, "not_learning")["value"] == 20
+
+
+def test_scoring_without_eval_mode_is_not_a_failure_to_learn():
+    with torch.no_grad(), recviz.track(table := nn.Embedding(99, 4)) as tracker:
+        for _ in range(30):
+            table(torch.randperm(99)[:8])
+    assert found(tracker) == {}

@@ -3,6 +3,8 @@
 On the meta device every operation that would wait fails, since there is no value to wait for.
 """
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torchrec
@@ -12,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import recviz
 from recviz import ModelDeltaTracker, TrackingMode
-from recviz.capture import _clock
+from recviz.capture import _clock, _hooks
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 TRACKERS = {
@@ -64,6 +66,7 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize("attach", TRACKERS)
 def test_the_per_step_path_reads_no_value_and_copies_between_no_devices(attach, rows, monkeypatch):
     monkeypatch.setattr(_clock, "_ACCELERATOR_PAUSE", float("inf"))
+    monkeypatch.setattr(_hooks, "_disable_current_modes", nullcontext)
     model, ids = Mixed(rows), torch.zeros(64, dtype=torch.int64, device="meta")
     with Watch() as untracked:
         model(ids)

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torchrec
 import zoo
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import recviz
 from recviz.capture import _counts
@@ -192,6 +193,7 @@ def test_a_copy_is_not_tracked(duplicate, kind, backend):
     fed, model = feed(), Model(kind)
     model.tracker = recviz.track(model)
     twin = duplicate(model)
+    assert not any(m._forward_pre_hooks or m._forward_hooks for m in twin.modules())
     assert train(twin, fed) == train(model, fed)
     assert torch.compile(twin, backend=backend, fullgraph=True)(fed[0]).isfinite()
     assert_counted(model.tracker, fed)
@@ -249,4 +251,114 @@ def test_vmap_is_not_counted_and_says_so():
     with recviz.track(model) as tracker, pytest.warns(recviz.RecvizWarning, match="vmap"):
         losses = torch.vmap(model)(fed)
     assert torch.equal(losses, torch.vmap(Model())(fed))
+    assert not tracker.snapshot().tables()["exact"].any()
+
+
+@pytest.mark.parametrize(
+    "attach", [recviz.track, partial(recviz.ModelDeltaTracker, mode="embedding")]
+)
+def test_selective_checkpointing_never_replays_recvizs_tensors(attach):
+    def around(function, ids):
+        aten = torch.ops.aten
+        saved = [aten.sub.Tensor, aten.clone.default, aten.index_select.default]
+        contexts = partial(create_selective_checkpoint_contexts, saved)
+        return checkpoint(
+            lambda: (function(ids) - 1).clone().exp(), use_reentrant=False, context_fn=contexts
+        )
+
+    fed, model = feed(), Model(around=around)
+    with attach(model):
+        assert train(model, fed) == train(Model(around=around), fed)
+
+
+def test_blocks_compiled_one_by_one_share_a_graph(backend):
+    fed, blocks = feed(2), nn.ModuleList(Model() for _ in range(12))
+    for block in blocks:
+        block.compile(backend=backend, fullgraph=True)
+    with recviz.track(blocks) as tracker:
+        for ids in fed:
+            sum(block(ids) for block in blocks).backward()
+    assert backend.frame_count == 1
+    assert tracker.snapshot().tables()["lookups"].to_list() == [fed.numel()] * 12
+
+
+def test_manual_steps_inside_compiled_code_with_a_pooled_subclass(backend):
+    class Pooled(nn.EmbeddingBag):
+        def forward(self, raw):
+            return super().forward(raw.flatten() % 50, torch.tensor([0, 4]))
+
+    def two_calls(ids):
+        loss = model(ids) + model(ids)
+        tracker.step()
+        return loss
+
+    fed, model = feed(), Model(Pooled)
+    tracker = recviz.track(model, manual_steps=True)
+    train(model, fed, torch.compile(two_calls, backend=backend, fullgraph=True))
+    assert_counted(tracker, fed.repeat(2, 1, 1), steps=6)
+    assert tracker.snapshot().lengths().select("length", "bags").rows() == [(4, 12), (11, 12)]
+
+
+def test_torch_func_counts_lookups_and_swapped_weights_are_no_drift():
+    fed, model = feed(), Model()
+    shifted = {name: value.detach() + 1 for name, value in model.named_parameters()}
+    with recviz.track(model.item) as tracker:
+        for ids in fed:
+            torch.func.grad(lambda values, ids: torch.func.functional_call(model, values, ids + 0))(
+                shifted, ids
+            )
+    run = tracker.snapshot()
+    assert zoo.counts_of(run, "embedding") == Counter(fed.flatten().tolist())
+    assert set(run.drift()["max"]) == {0}
+
+
+def test_an_interrupt_inside_forward_leaves_nothing_behind():
+    class Stopping(Hashed):
+        def forward(self, raw):
+            if raw.sum() < 0:
+                raise KeyboardInterrupt
+            return super().forward(raw)
+
+    fed, model = feed(3), Model(Stopping)
+    with recviz.track(model) as tracker:
+        with pytest.raises(KeyboardInterrupt):
+            model(-fed[0])
+        model.item.weight[fed[0]]
+        for ids in fed:
+            model.item(ids)
+    assert_counted(tracker, fed)
+    assert torch._C._len_torch_function_stack() == 0
+
+
+@pytest.mark.parametrize("how", ["later-hook", "instance-forward"])
+def test_ids_changed_on_their_way_in(how):
+    fed, model = feed(), Model()
+    if how == "instance-forward":
+        model.item.forward = lambda raw, inner=model.item.forward: inner(raw % 50)
+    with recviz.track(model) as tracker:
+        if how == "later-hook":
+            model.item.register_forward_pre_hook(lambda module, args: args[0] % 50)
+        train(model, fed + 1000)
+    assert_counted(tracker, fed)
+
+
+def test_a_resized_table_is_not_passed_off_as_exact():
+    model = Model()
+    tracker, deltas = recviz.track(model), recviz.ModelDeltaTracker(model)
+    model.item.weight = nn.Parameter(torch.ones(100, 4))
+    model(torch.tensor([70]))
+    with pytest.warns(recviz.RecvizWarning, match="resized"):
+        assert not tracker.snapshot().tables()["exact"].any()
+    with pytest.raises(RuntimeError, match="'item' was resized"):
+        deltas.get_delta()
+
+
+def test_a_subclass_that_reads_a_slice_says_so():
+    class Halves(nn.Embedding):
+        def forward(self, raw):
+            return super().forward(raw) + nn.functional.embedding(raw % 25, self.weight[:25])
+
+    model = Model(Halves)
+    with recviz.track(model) as tracker, pytest.warns(recviz.RecvizWarning, match="a slice"):
+        model(feed()[0])
     assert not tracker.snapshot().tables()["exact"].any()

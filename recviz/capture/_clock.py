@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from threading import get_ident
 from time import monotonic
+
+from recviz.capture._hooks import Callers
 
 # Marking drift waits for an accelerator, so there it happens no more often than this (seconds).
 _ACCELERATOR_PAUSE = 2.0
@@ -22,7 +23,7 @@ class Clock:
     def __init__(self, one_of_several: bool = False) -> None:
         self._one_of_several = one_of_several
         self.manual = False
-        self._callers: set[int] = set()
+        self.callers = Callers()
         self.restart()
 
     def restart(self) -> None:
@@ -37,23 +38,16 @@ class Clock:
 
     def repeats(self, module: object | None) -> bool:
         """Whether calling `module`, or the whole model if None, starts this step's work again."""
-        return self._begun if module is None else not self._callers and module in self._ran
+        return self._begun if module is None else module in self._ran and not self.callers.has_any()
 
     def advance(self) -> None:
         self.step += 1
         self._begun = False
         self._ran.clear()
 
-    def ran(self, module: object) -> None:
+    def ran(self, module: object | None) -> None:
         self._begun = True
         self._ran.add(module)
-
-    def enter(self) -> None:
-        self._begun = True
-        self._callers.add(get_ident())
-
-    def leave(self) -> None:
-        self._callers.discard(get_ident())
 
     def take_mark(self, ids_seen: int, on_cpu: bool) -> bool:
         """Whether to mark drift now that a step has ended: eight times per doubling of the run."""

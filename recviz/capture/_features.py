@@ -113,6 +113,7 @@ def describe(batches: Batches, routes: list[Route], stats: dict[str, FeatureStat
     searched = [call for call, entry in enumerate(batches.entries) if entry.searched]
     distinct = _distinct_bags(batches, searched) if searched else batches.strides[:0]
     examples = np.array([entry.examples for entry in batches.entries])
+    learning = batches.training & np.array([entry.grad_enabled for entry in batches.entries])
     for position, feature, tables in routes:
         strides = batches.strides[:, position]
         own = stats.setdefault(feature, FeatureStats(tuple(table.name for table in tables)))
@@ -126,5 +127,5 @@ def describe(batches: Batches, routes: list[Route], stats: dict[str, FeatureStat
         own.last_filled_step = int(batches.steps.max(initial=own.last_filled_step, where=filled))
         own.last_step = int(batches.steps.max(initial=own.last_step))
         own.last_training_step = int(
-            batches.steps.max(initial=own.last_training_step, where=batches.training)
+            batches.steps.max(initial=own.last_training_step, where=learning)
         )

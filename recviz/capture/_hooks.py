@@ -1,28 +1,29 @@
-"""Hooks that report a model's calls, and stay out of its copies, traces and errors."""
+"""Hooks that report a model's calls, and stay out of its traces and errors."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensor
 from torch.fx import _symbolic_trace
-from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
+from torch.utils._python_dispatch import _disable_current_modes
 
-from recviz.capture._adapters._base import Call, Source
-from recviz.capture._adapters._torch import SubclassSource
+from recviz.capture._adapters._base import Call, Source, Unseen
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SEPARATOR = "\x1f"
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
+_functorch = torch._C._functorch
 _serials = itertools.count()
 _hooks: WeakValueDictionary[int, Hook] = WeakValueDictionary()
 
@@ -34,23 +35,26 @@ class Receiver(Protocol):
         """A call of `source` went unrecorded. Must not raise."""
 
 
-class Unseen(Exception):
-    """A call whose ids cannot be known. The text says why."""
-
-
 def _is_real() -> bool:
     """False while a checkpoint replays the forward pass, and while the model is being traced."""
     return not (
         torch._C._current_graph_task_id() != -1
-        or _symbolic_trace._is_fx_tracing_flag
+        or _is_fx_tracing()
         or torch._C._is_tracing()
         or torch.compiler.is_exporting()
     )
 
 
-@torch.library.custom_op("recviz::observe", mutates_args=())
+# A replayed CUDA graph would skip the operator.
+_TAGS: Any = (
+    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
+
+
+@torch.library.custom_op("recviz::observe", mutates_args=(), **_TAGS)
 def _observe(
-    serial: int,
+    serial: Tensor,
+    grad_enabled: bool,
     keys: str,
     ids: Tensor | None,
     lengths: Tensor | None,
@@ -60,13 +64,14 @@ def _observe(
     examples: int,
 ) -> None:
     """Carries a Call out of a compiled graph, which cannot hold Python's side effects."""
-    hook = _hooks.get(serial)
+    hook = _hooks.get(int(serial))
     if hook is not None:
         names = tuple(keys.split(_SEPARATOR))
         call = (
             None if ids is None else Call(names, ids, lengths, strides, training, weights, examples)
         )
-        hook.run(lambda: call)
+        with torch.set_grad_enabled(grad_enabled):
+            hook.run(lambda: call)
 
 
 _observe.register_fake(lambda *args: None)
@@ -78,7 +83,7 @@ else:
     _send = torch.compiler.disable(_observe)
 
 
-def _never_compiled_alone(function: _Function) -> _Function:
+def never_compiled_alone(function: _Function) -> _Function:
     """Dynamo may inline `function` in a model's graph, but otherwise leaves it to Python.
 
     Compiled as a frame of its own, a hook would use up one of the few recompilations that torch
@@ -92,20 +97,23 @@ def _never_compiled_alone(function: _Function) -> _Function:
 
 
 class Hook:
-    """Calls `action` when a module runs. It never raises, and copies of it do nothing."""
+    """Calls `action` when a module runs. It never raises."""
 
     def __init__(self, action: Callable[..., None], fail: Callable[[Exception], None]) -> None:
         self._action = action
         self._fail = fail
-        self._serial = next(_serials)
-        _hooks[self._serial] = self
+        serial = next(_serials)
+        _hooks[serial] = self
+        # A tensor, so that blocks which differ only in their hooks share one compiled graph.
+        with torch.inference_mode(False):
+            self._serial = torch.tensor(serial, device="cpu")
 
-    @_never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._read, args, extra)
         elif not torch.compiler.is_exporting():
-            _send(self._serial, "", None, None, [], False, None, 0)
+            _send(self._serial, False, "", None, None, [], False, None, 0)
 
     def _read(self, args: Any, extra: Any) -> Call | None:
         return None
@@ -115,29 +123,78 @@ class Hook:
 
     def run(self, read: Callable[..., Call | None], *inputs: Any) -> None:
         try:
-            if _is_real():
+            if not _is_real():
+                return
+            if not torch._C._len_torch_dispatch_stack():
+                self._deliver(read(*inputs))
+                return
+            # Selective checkpointing would save recviz's results, and replay them as the model's.
+            with _disable_current_modes():
                 self._deliver(read(*inputs))
         except Exception as error:
             self._fail(error)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A do-nothing function of the standard library, so a saved model loads without recviz.
-        return getattr, (contextlib.nullcontext, "__exit__")
+
+def _unwrapped(value: Any) -> Any:
+    """A tensor without the wrappers that `torch.func` puts around it."""
+    while isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        if _functorch.is_batchedtensor(value):
+            raise Unseen("its ids were batched by torch.vmap")
+        value = _functorch.get_unwrapped(value)
+    return value
 
 
-class _LookupHook(Hook):
+class Callers:
+    """The threads that are inside one module's call.
+
+    Ctrl-C skips the hook that would `leave`, so a thread is checked against its own stack.
+    """
+
+    def __init__(self) -> None:
+        self.frames: dict[int, FrameType | None] = {}
+
+    def enter(self) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        for _ in range(4):  # Up to the hook, whose caller runs the module. Compiled code has none.
+            if frame is None or frame.f_code.co_name == "__call__":
+                break
+            frame = frame.f_back
+        hooked = frame is not None and frame.f_code.co_filename == __file__
+        self.frames[get_ident()] = frame.f_back if frame is not None and hooked else None
+
+    def leave(self) -> None:
+        self.frames.pop(get_ident(), None)
+
+    def was_interrupted(self) -> bool:
+        """Whether this thread entered, and is no longer inside."""
+        entered = self.frames.get(get_ident())
+        frame: FrameType | None = sys._getframe(1) if entered is not None else None
+        while frame is not None and frame is not entered:
+            frame = frame.f_back
+        return frame is not entered
+
+    def has_this_thread(self) -> bool:
+        if self.was_interrupted():
+            self.leave()
+        return get_ident() in self.frames
+
+    def has_any(self) -> bool:
+        return bool(self.frames) and (self.has_this_thread() or bool(self.frames))
+
+
+class LookupHook(Hook):
     """Hands a source's calls to `action`, unless a source that covers it is the caller."""
 
-    def __init__(self, source: Source, receiver: Receiver, covering: set[int]) -> None:
+    def __init__(self, source: Source, receiver: Receiver, covering: Callers | None) -> None:
         super().__init__(partial(receiver.lookup, source), partial(receiver.lost, source))
         self._source = source
         self._covering = covering
 
-    @_never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if torch.compiler.is_dynamo_compiling():
             self.send(self._read(args, extra))
-        elif not self._covering or get_ident() not in self._covering:
+        elif self._covering is None or not self._covering.has_this_thread():
             self.run(self._read, args, extra)
 
     def send(self, call: Call | None) -> None:
@@ -146,6 +203,7 @@ class _LookupHook(Hook):
             weights = None if call.weights is None else call.weights.detach()
             _send(
                 self._serial,
+                torch.is_grad_enabled(),
                 keys,
                 call.ids,
                 call.lengths,
@@ -160,142 +218,32 @@ class _LookupHook(Hook):
         return source.read((extra,), {}) if source.reads_output else source.read(args, extra)
 
     def _deliver(self, call: Call | None) -> None:
-        if call is None or (self._covering and get_ident() in self._covering):
+        if call is None or (self._covering is not None and self._covering.has_this_thread()):
             return
         if type(call.ids) is not Tensor and isinstance(call.ids, FakeTensor):
             return
-        if torch._C._functorch.is_batchedtensor(call.ids):
-            raise Unseen("its ids were batched by torch.vmap")
-        self._action(call)
+        if _functorch.peek_interpreter_stack() is None:
+            self._action(call)
+            return
+        with temporarily_clear_interpreter_stack():
+            self._action(Call(*map(_unwrapped, call)))
 
 
-class _Interceptor(TorchFunctionMode):
-    """Sees the torch functions that a subclass's `forward` calls, and passes them on."""
-
-    def __init__(self, source: SubclassSource, hook: _LookupHook) -> None:
-        super().__init__()
-        self._source = source
-        self._hook = hook
-        self._ever_seen = False
-
-    @_never_compiled_alone
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            self._hook.send(self._source.read_function(func, args, kwargs))
-        else:
-            self._hook.run(self._read, func, args, kwargs)
-        return func(*args, **kwargs)
-
-    def _read(self, func: Any, args: Any, kwargs: Any) -> Call | None:
-        call = self._source.read_function(func, args, kwargs)
-        self._ever_seen |= call is not None
-        return call
-
-    def _is_on(self) -> bool:
-        depth = torch._C._len_torch_function_stack()
-        return depth > 0 and torch._C._get_function_stack_at(depth - 1) is self
-
-    def start(self) -> None:
-        self.stop()  # An interrupt skips the hook that would have.
-        torch._C._push_on_torch_function_stack(self)
-
-    def stop(self) -> None:
-        if self._is_on():
-            torch._C._pop_torch_function_stack()
-
-    def finish(self, output: Any) -> None:
-        self.stop()
-        if output is not None and not torch.compiler.is_dynamo_compiling():
-            self._hook.run(self._check)
-
-    def _check(self) -> None:
-        if not self._ever_seen:
-            raise Unseen("its `forward` reads the weight other than by a tensor of ids")
-
-
-class _Switch(Hook):
+class Switch(Hook):
     """Runs `action` in line, in compiled code too. After the module, it passes the output."""
 
-    @_never_compiled_alone
+    @never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
         self._action(*output)
 
 
-class _OutputHook(Hook):
+class OutputHook(Hook):
     """Hands a module's output to `action`. Compiled code has no output to hand over."""
 
-    @_never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, extra: Any = None) -> None:
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._action, extra)
 
     def _deliver(self, call: Call | None) -> None:
         pass
-
-
-class Wiring:
-    """All the hooks that one tracker has on a model."""
-
-    def __init__(self, sources: Sequence[Source], receiver: Receiver) -> None:
-        self._handles: list[RemovableHandle] = []
-        self._interceptors: list[_Interceptor] = []
-        self._fail = partial(receiver.lost, None)
-        callers: dict[Source | None, set[int]] = {None: set()}
-        for source in sources:
-            cover = source.covered_by
-            if cover is not None and cover not in callers:
-                threads = callers[cover] = set()
-                self.bracket(cover.module, partial(_enter, threads), partial(_leave, threads))
-            self._watch(source, _LookupHook(source, receiver, callers[cover]))
-        _forget_compiled_code()
-
-    def _watch(self, source: Source, hook: _LookupHook) -> None:
-        module = source.module
-        if isinstance(source, SubclassSource):
-            mode = _Interceptor(source, hook)
-            self._interceptors.append(mode)
-            self._around(module, _Switch(mode.start, self._fail), _Switch(mode.finish, self._fail))
-        elif source.reads_output:
-            self._handles.append(module.register_forward_hook(hook))
-        else:
-            self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-
-    def bracket(
-        self, module: nn.Module, enter: Callable[[], None], leave: Callable[[], None]
-    ) -> None:
-        """Call `enter` before the module's other hooks, and `leave` after it, even if it raises."""
-        self._around(module, Hook(enter, self._fail), Hook(leave, self._fail), first=True)
-
-    def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
-        """Call `action` with the module's output, in eager code."""
-        hook = _OutputHook(action, self._fail)
-        self._handles.append(module.register_forward_hook(hook, prepend=True))
-
-    def _around(self, module: nn.Module, before: Hook, after: Hook, first: bool = False) -> None:
-        self._handles += [
-            module.register_forward_pre_hook(before, prepend=first),
-            module.register_forward_hook(after, prepend=not first, always_call=True),
-        ]
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        for mode in self._interceptors:
-            mode.stop()
-        self._handles, self._interceptors = [], []
-
-
-def _enter(threads: set[int]) -> None:
-    threads.add(get_ident())
-
-
-def _leave(threads: set[int]) -> None:
-    threads.discard(get_ident())
-
-
-def _forget_compiled_code() -> None:
-    """Code that was compiled before a hook was added would go on ignoring it."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is not None and frames.output_codes.seen:
-        torch._dynamo.reset_code_caches()

@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     # The call's number among those of its source.
     serial: int
     searched: bool
+    grad_enabled: bool
 
 
 class Pieces(NamedTuple):
@@ -69,7 +70,17 @@ class Log:
         if weights is not None:
             weights = weights.detach().flatten().clone() if searched else None
         entry = Entry(
-            keys, ids.clone(), lengths, strides, training, weights, examples, step, serial, searched
+            keys,
+            ids.clone(),
+            lengths,
+            strides,
+            training,
+            weights,
+            examples,
+            step,
+            serial,
+            searched,
+            torch.is_grad_enabled(),
         )
         self._entries.setdefault(source, []).append(entry)
         totals[:] = serial + 1, ids_before + size

@@ -5,21 +5,23 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from recviz._names import resolve
-from recviz.capture._adapters import discover, replaced, unwrap
+from recviz.capture._adapters import discover, outdated, unwrap
 from recviz.capture._adapters._base import Call, Source
 from recviz.capture._adapters._torch import PlainSource
 from recviz.capture._clock import Clock
 from recviz.capture._guard import Notes, bookkeeping, world
-from recviz.capture._hooks import Wiring
+from recviz.capture._hooks import Hook
 from recviz.capture._labels import read_labels, read_watched
 from recviz.capture._neighbours import nearest
 from recviz.capture._state import State
 from recviz.capture._summary import summarise
+from recviz.capture._wiring import Wiring
 from recviz.run._record import RankRecord, RunRecord, find_row
 
 
@@ -31,6 +33,7 @@ class Recorder:
         skip: Iterable[str],
         memory: int,
         watch: Mapping[str, Any] | None,
+        manual_steps: bool,
         tick: Callable[[], None],
     ) -> None:
         """`tick` is called between steps, with no lock held."""
@@ -43,6 +46,9 @@ class Recorder:
         self._tick = tick
         self._lock = threading.RLock()
         self._clock = Clock(one_of_several=self.ranks > 1)
+        self._clock.manual = manual_steps
+        # As a hook, the user's `step()` also works inside compiled code.
+        self.step = partial(Hook(self._step, partial(self.lost, None)), None, ())
         self._state = State(found, memory, self._watched)
         # What resetting does not mend.
         self._notes = Notes()
@@ -55,14 +61,16 @@ class Recorder:
         self._wiring = Wiring(found.sources, self)
         # A bare table needs no hooks to tell its steps apart, and its calls are the cheapest.
         if [(type(s), s.module) for s in found.sources] != [(PlainSource, root)]:
-            self._wiring.bracket(root, self._enter, self._clock.leave)
+            self._wiring.bracket(root, self._enter, self._clock.callers.leave)
 
     def _enter(self) -> None:
         self._tick()
         with self._lock:
             if self._clock.repeats(None) and not self._clock.manual:
                 self._advance()
-            self._clock.enter()
+            self._clock.ran(None)
+            self._clock.callers.enter()
+            self._wiring.stay_last()
             self.version += 1
 
     def lookup(self, source: Source, call: Call) -> None:
@@ -81,7 +89,7 @@ class Recorder:
             self._state.lose(source.tables if source else (), error)
             self.version += 1
 
-    def step(self) -> None:
+    def _step(self) -> None:
         with self._lock:
             self._clock.manual = True
             self._advance()
@@ -99,14 +107,14 @@ class Recorder:
                 state.lose((), error)
 
     def _check_model(self) -> None:
-        root = self._root()
-        for path in replaced(root, self._found) if root is not None else ():
+        self._wiring.stay_last()
+        for change, tables in outdated(self._root(), self._found).items():
             self._notes.add(
-                f"{path!r} was replaced after recviz attached, so it is no longer tracked. "
-                "Attach after sharding or quantizing the model."
+                f"{change} after recviz attached, so its counts are incomplete. "
+                "Attach after sharding, quantizing or resizing the model."
             )
-            for table, counts in self._state.counts.items():
-                counts.whole &= not f"{table.name}.".startswith(f"{path}.")
+            for table in tables:
+                self._state.counts[table].whole = False
 
     def reset(self) -> None:
         with self._lock:

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from recviz._names import listing
-from recviz.capture._adapters._base import Call, Found, Source, Table
+from recviz.capture._adapters._base import Call, Found, Source, Table, Unseen
 from recviz.capture._budget import Budget
 from recviz.capture._counts import TableCounts
 from recviz.capture._drift import TableDrift, stored_bytes
 from recviz.capture._features import FeatureStats, describe
 from recviz.capture._guard import Notes, bookkeeping, world
-from recviz.capture._hooks import Unseen
 from recviz.capture._log import Batches, Entry, Log, Malformed, Pieces
 from recviz.capture._marks import Marks
 

@@ -6,6 +6,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -32,6 +33,7 @@ def track(
     memory: str | int = "1GB",
     *,
     watch: Mapping[str, Iterable[int | str]] | None = None,
+    manual_steps: bool = False,
 ) -> Tracker:
     """Record every embedding lookup of `model` from now on, without changing its training.
 
@@ -44,8 +46,9 @@ def track(
         memory: The most that the tracker keeps, in bytes or as text such as "500MB". Past it,
             drift and then counts are kept for a sample of the rows, and the Run says so.
         watch: For any table, rows or labels whose `history` is kept besides the hottest rows'.
+        manual_steps: End steps only on `Tracker.step()`, from the first one on.
     """
-    return Tracker(model, labels, skip, log_dir, memory, watch=watch)
+    return Tracker(model, labels, skip, log_dir, memory, watch=watch, manual_steps=manual_steps)
 
 
 class Tracker:
@@ -60,12 +63,15 @@ class Tracker:
         memory: str | int = "1GB",
         *,
         watch: Mapping[str, Iterable[int | str]] | None = None,
+        manual_steps: bool = False,
     ) -> None:
         if not isinstance(log_dir, (str, os.PathLike, type(None))):
             raise TypeError(f"`log_dir` must be a path, not a {type(log_dir).__name__}.")
         self._listeners: tuple[Callable[[], None], ...] = ()
         self._writer: LogWriter | None = None
-        recorder = Recorder(model, labels, skip, parse_bytes(memory, "memory"), watch, self._notify)
+        recorder = Recorder(
+            model, labels, skip, parse_bytes(memory, "memory"), watch, manual_steps, self._notify
+        )
         # Detaching swaps the recorder, which holds the model's tables, for its last record.
         self._source: Recorder | RunRecord = recorder
         self._ranks = recorder.ranks
@@ -104,7 +110,7 @@ class Tracker:
         """
         import polars as pl
 
-        if not isinstance(k, int) or k < 0:
+        if not isinstance(k, Integral) or k < 0:
             raise ValueError(f"k is {k!r}. Give a whole number of rows, 0 or more.")
         schema = {"row": pl.Int64, "label": pl.String, "similarity": pl.Float64}
         return pl.DataFrame(self._recorder().neighbours(table, row, k), schema=schema)

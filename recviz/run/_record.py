@@ -233,7 +233,7 @@ class FeatureRecord:
     searched_bags: int
     # How many batches had any id.
     filled_batches: int
-    # The last step with any id, with any batch, and with a batch in training mode; -1 for none.
+    # The last step with any id, with any batch, and with one that can learn; -1 for none.
     last_filled_step: int
     last_step: int
     last_training_step: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import weakref
 from math import inf
@@ -22,6 +23,14 @@ _LOOKS = (0.5, 2.0, 8.0, 32.0)
 _CHEAP = 0.05
 
 _feeds: weakref.WeakKeyDictionary[Tracker, Feed] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _stop_watchers() -> None:
+    """A thread that is inside torch when Python exits aborts the process."""
+    for feed in list(_feeds.values()):
+        with feed._lock:
+            feed._closed.set()
 
 
 def outputs_of(tracker: Tracker, shell: Any) -> Outputs:

@@ -9,7 +9,7 @@ from importlib import import_module
 from torch import nn
 
 from recviz._names import unknown_table
-from recviz.capture._adapters._base import Adapter, Found, Place, Unsupported
+from recviz.capture._adapters._base import Adapter, Found, Place, Table, Unsupported
 
 # An adapter is loaded only once the user has imported the library that it is for.
 _ADAPTERS = (
@@ -128,15 +128,16 @@ def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
     )
 
 
-def replaced(root: nn.Module, found: Found) -> list[str]:
-    """The paths at which the model no longer holds the tracked module that was found there."""
+def outdated(root: nn.Module | None, found: Found) -> dict[str, list[Table]]:
+    """What has changed in the model since `discover`, in words, with the tables that it affects."""
+    changes = {f"{t.name!r} was resized": [t] for t in found.tables if t.was_resized()}
     watched = {source.module for source in found.sources}
-    gone = []
-    for path, module in found.modules.items():
-        now: nn.Module | None = root
+    for path, module in found.modules.items() if root is not None else ():
+        now = root
         for name in path.split(".") if path else ():
             child = now._modules[name] if now is not None and name in now._modules else None
             now = None if child is None else unwrap(child)
         if now is not module and not watched.isdisjoint(nn.Module.modules(module)):
-            gone.append(path)
-    return gone
+            tables = [t for t in found.tables if f"{t.name}.".startswith(f"{path}.")]
+            changes[f"{path!r} was replaced"] = tables
+    return changes

@@ -20,6 +20,10 @@ class Unreadable(Exception):
     """A table's weights cannot be read safely. Its lookups can still be counted."""
 
 
+class Unseen(Exception):
+    """A call whose ids cannot be known. The text says why."""
+
+
 class Table:
     """What this process holds of one table: `held` rows, from global row `first_row`.
 
@@ -41,8 +45,8 @@ class Table:
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
         self.aliases: list[str] = []
-        self.rows = rows
-        self.dim = dim
+        self.rows = rows = int(rows)
+        self.dim = dim = int(dim)
         self.first_row = 0
         self.held = rows
         # The [start, stop) of each of the `parts`' columns.
@@ -59,6 +63,9 @@ class Table:
         if parameter is not None:
             return parameter.requires_grad
         return self.optimizer() not in (None, "none")
+
+    def was_resized(self) -> bool:
+        return False
 
     def parts(self) -> list[Tensor]:
         """The live storage, one [held, columns] view per column shard. May raise Unreadable."""

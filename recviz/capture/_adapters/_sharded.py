@@ -103,7 +103,7 @@ def _adapt_training(place: Place, found: Found) -> None:
         table, (first_row, first_column) = tables[shard.name], _offsets(shard)
         if not table.shards:
             # Further column shards get the same ids again, so only the first is watched.
-            table.first_row, table.held = first_row, shard.local_rows
+            table.first_row, table.held = int(first_row), int(shard.local_rows)
             start = sum(len(s.feature_names) for s in op.config.embedding_tables[:index])
             routes.setdefault(op, []).extend(
                 Route(start + i, feature, (table,)) for i, feature in enumerate(shard.feature_names)
@@ -111,7 +111,7 @@ def _adapt_training(place: Place, found: Found) -> None:
         elif first_row != table.first_row:
             raise Unsupported(f"this rank holds several row ranges of {shard.name!r}")
         table.shards.append((kernels[op], index))
-        table.columns.append((first_column, first_column + shard.local_cols))
+        table.columns.append((int(first_column), int(first_column + shard.local_cols)))
         table.replicated = shard.local_metadata is None
 
     # Feature-processed and managed-collision wrappers drive the collection without calling it.

@@ -12,9 +12,11 @@ from recviz.capture._adapters._base import (
     Call,
     Found,
     Place,
+    Route,
     Source,
     Table,
     Unreadable,
+    Unseen,
     Unsupported,
     argument,
     is_ids,
@@ -40,13 +42,23 @@ class ModuleTable(Table):
         whole = weight is not None and weight.dim() == 2 and weight.numel() > 0
         super().__init__(name, *(weight.shape if weight is not None and whole else stated))
         self.module = module
+        self._parameter = weight if isinstance(weight, nn.Parameter) else None
         self.rewrites = module.max_norm is not None
 
     def parameter(self) -> Tensor | None:
-        return _weight(self.module)
+        weight = _weight(self.module)
+        # `functional_call` swaps a plain tensor in for one call. The table is still the parameter.
+        if weight is None or isinstance(weight, nn.Parameter) or self._parameter is None:
+            self._parameter = weight if isinstance(weight, nn.Parameter) else None
+            return weight
+        return self._parameter
+
+    def was_resized(self) -> bool:
+        weight = self.parameter()
+        return weight is not None and weight.dim() == 2 and weight.shape[0] not in (0, self.rows)
 
     def parts(self) -> list[Tensor]:
-        weight = _weight(self.module)
+        weight = self.parameter()
         if weight is None or type(weight.detach()) is not Tensor:
             raise Unreadable("its weight is computed or distributed, not a plain tensor")
         if weight.shape != (self.rows, self.dim):
@@ -60,11 +72,17 @@ class ModuleTable(Table):
 class PlainSource(Source):
     """A module whose arguments are its ids."""
 
+    # Not the feature's name, or compiled code could not be shared between tables.
+    _keys = ("ids",)
+
     def __init__(self, module: Any, table: Table, feature: str) -> None:
         super().__init__(module, {feature: (table,)})
         self.padding = module.padding_idx
-        self._keys = (feature,)
+        self._feature = feature
         self._pooled = isinstance(module, nn.EmbeddingBag)
+
+    def _route(self, keys: tuple[str, ...]) -> list[Route]:
+        return [Route(0, self._feature, tuple(self._feeds[self._feature]))]
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         ids = args[0] if args else kwargs.get("input")
@@ -108,8 +126,13 @@ class SubclassSource(PlainSource):
             ids = argument(args, kwargs, 0, "input")
             if function is functional.embedding:
                 return self._call(ids)
-            offsets, weights = kwargs.get("offsets"), kwargs.get("per_sample_weights")
-            return self._call(ids, offsets, weights, kwargs.get("include_last_offset", False))
+            offsets, weights = (
+                argument(args, kwargs, 2, "offsets"),
+                argument(args, kwargs, 8, "per_sample_weights"),
+            )
+            return self._call(
+                ids, offsets, weights, bool(argument(args, kwargs, 9, "include_last_offset"))
+            )
         if len(args) < 2 or args[0] is not _weight(self.module):
             return None
         if function is Tensor.__getitem__ and is_ids(args[1]):
@@ -122,7 +145,14 @@ class SubclassSource(PlainSource):
         """The module's weight, or something computed from it: scaled, masked or cast."""
         if isinstance(weight, nn.Parameter):
             return weight is _weight(self.module)
-        return weight.shape == (self.tables[0].rows, self.tables[0].dim)
+        if weight.shape == (self.tables[0].rows, self.tables[0].dim):
+            return True
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and weight._base is _weight(self.module) is not None
+        ):
+            raise Unseen("its `forward` looks ids up in a slice of the weight")
+        return False
 
 
 def add_table(name: str, module: nn.Module, found: Found) -> Table:
@@ -148,6 +178,7 @@ def adapt(place: Place, found: Found) -> bool:
         return False
     table = add_table(place.name, module, found)
     if all(source.module is not module for source in found.sources):
-        kind = SubclassSource if overrides_forward(module, *_PLAIN) else PlainSource
+        own_forward = overrides_forward(module, *_PLAIN) or "forward" in vars(module)
+        kind = SubclassSource if own_forward else PlainSource
         found.sources.append(kind(module, table, table.name))
     return True

@@ -18,12 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recviz.capture._adapters import replaced, unwrap
+from recviz.capture._adapters import outdated, unwrap
 from recviz.capture._adapters._base import Call, Found, Source, Table
 from recviz.capture._clock import Clock
 from recviz.capture._delta._ledger import Ledger
 from recviz.capture._guard import Notes, bookkeeping
-from recviz.capture._hooks import Wiring
+from recviz.capture._hooks import Hook
+from recviz.capture._wiring import Wiring
 
 
 class _Lookup:
@@ -50,18 +51,19 @@ class Feed:
         self._seals = 0
         self._unfinished: set[_Lookup] = set()
         self._latest: dict[tuple[Source, int], _Lookup] = {}
+        self.step = partial(Hook(self._step, partial(self.lost, None)), None, ())
         root = unwrap(model)
         self._root = weakref.ref(root)
         sources = [
             s for s in found.sources if s.counts_rows and any(t in ledgers for t in s.tables)
         ]
         self._wiring = Wiring(sources, self)
-        self._wiring.bracket(root, self._enter, self._clock.leave)
+        self._wiring.bracket(root, self._enter, self._clock.callers.leave)
         for source in sources:
             if any(table.trains for table in source.tables):
                 self._wiring.after(source.module, partial(self._hook_backward, source))
 
-    def step(self) -> None:
+    def _step(self) -> None:
         with self.lock:
             self._clock.advance()
             self._unfinished.clear()
@@ -70,13 +72,15 @@ class Feed:
     def _enter(self) -> None:
         with self.lock:
             if self._clock.repeats(None):
-                self.step()
-            self._clock.enter()
+                self._step()
+            self._clock.ran(None)
+            self._clock.callers.enter()
+            self._wiring.stay_last()
 
     def lookup(self, source: Source, call: Call) -> None:
         with self.lock, bookkeeping():
             if self._clock.repeats(source):
-                self.step()
+                self._step()
             self._clock.ran(source)
             lookup = _Lookup(self._route(source, call), None)
             self._latest[source, threading.get_ident()] = lookup
@@ -147,11 +151,10 @@ class Feed:
 
     def seal(self) -> None:
         """Bring every ledger's accounts up to date."""
-        root = self._root()
-        for path in replaced(root, self._found) if root is not None else ():
+        for change in outdated(self._root(), self._found):
             raise RuntimeError(
-                f"{path!r} was replaced after the delta tracker attached, so its rows were missed. "
-                "Create the tracker after sharding or quantizing the model."
+                f"{change} after the delta tracker attached, so rows were missed. "
+                "Create the tracker after sharding, quantizing or resizing the model."
             )
         unfinished: dict[Ledger, list[Tensor]] = {ledger: [] for ledger in self._ledgers.values()}
         for lookup in self._unfinished:

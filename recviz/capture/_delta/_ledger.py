@@ -35,6 +35,11 @@ class Ledger:
         # rows without a collective.
         self._is_replica = world()[1] > 1 and self._is_dense()
         self._watch([])
+        if world()[1] > 1 and hasattr(table.parameter(), "to_local"):
+            raise ValueError(
+                f"{table.name!r} is a DTensor, so the rows that other ranks change cannot be seen. "
+                "Shard it with TorchRec, or list it in `fqns_to_skip`."
+            )
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         """Note a lookup of local `ids`. Those out of range are ignored."""

@@ -8,7 +8,7 @@ from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, c
 
 # Fewer lookups than this prove nothing about shares.
 _LEAST_LOOKUPS = 100
-_UNTRAINED_SHARE = 0.05
+_UNTRAINED_SHARE, _LEAST_EVAL_LOOKUPS = 0.05, 20
 _HOT_SHARE, _HOT_TABLE_ROWS = 0.5, 1000
 _OVERFLOW_SHARE = 0.25
 _USED_SHARE, _UNUSED_BYTES = 0.1, 1_000_000
@@ -36,7 +36,7 @@ def out_of_range(subject: Subject) -> Finding | None:
 def untrained_served(subject: Subject) -> Finding | None:
     table = subject.table
     trained = table.trainable and table.lookups > table.eval_lookups
-    if not trained or not table.whole or not table.eval_lookups:
+    if not trained or not table.whole or table.eval_lookups < _LEAST_EVAL_LOOKUPS:
         return None
     share = min(table.untrained_lookups / table.row_sample / table.eval_lookups, 1)
     if share < _UNTRAINED_SHARE:

@@ -7,7 +7,7 @@ from math import isfinite
 import numpy as np
 
 from recviz.run._findings._base import ERROR, WARNING, Finding, Subject, count
-from recviz.run._record import FOLLOWED, TYPICAL
+from recviz.run._record import FOLLOWED, TYPICAL, TableRecord
 
 _LEAST_STEPS = 20
 _MOVED_SHARE, _MOVED_ROWS = 0.5, 3
@@ -33,20 +33,35 @@ def non_finite(subject: Subject) -> Finding | None:
     )
 
 
-def not_learning(subject: Subject) -> Finding | None:
-    table, lines = subject.table, subject.table.lines
+def _still_since(table: TableRecord, latest: int) -> int | None:
+    """A step, no later than `latest`, since when the rows looked up have not moved."""
+    lines, probes = table.lines, table.probes
     trained = lines.measured & (lines.count > 0)
-    if not table.trainable or not trained.any() or any(point.max != 0 for point in table.drift):
-        return None
+    if trained.any() and all(point.max == 0 for point in table.drift):
+        return int(lines.first_step[trained].min())
+    # They may have moved once, when a checkpoint was loaded or `max_norm` first met them.
+    mark = int(probes.step.max(initial=-1, where=probes.step < latest))
+    then = (probes.step == mark) & (probes.kind == FOLLOWED) & probes.measured
+    _, before, now = np.intersect1d(probes.row[then], lines.row, return_indices=True)
+    trained_since = trained[now] & (lines.count[now] > probes.lookups[then][before])
+    same = probes.drift[then][before] == lines.drift[now]
+    still = trained_since.sum() >= _MOVED_ROWS and same.all()
+    return mark + 1 if still else None
+
+
+def not_learning(subject: Subject) -> Finding | None:
     last = max((feature.last_training_step for feature in subject.features), default=-1)
-    steps = last + 1 - int(lines.first_step[trained].min())
+    since = (
+        _still_since(subject.table, last + 1 - _LEAST_STEPS) if subject.table.trainable else None
+    )
+    steps = 0 if since is None else last + 1 - since
     if steps < _LEAST_STEPS:
         return None
     return subject.finding(
         "not_learning",
         ERROR,
         steps,
-        f"{subject.name} was looked up in training for {steps:,} steps, and no row has moved. "
+        f"{subject.name} was looked up in training for {steps:,} steps, and did not move. "
         "Check that its optimizer has it, that the learning rate is above 0, and that the loss "
         "depends on it.",
     )
@@ -72,7 +87,7 @@ def moved_without_lookup(subject: Subject) -> Finding | None:
     touched = probes.kind[third] == TYPICAL
     for among, cause in (
         (~touched, "weight decay or a tied output layer"),
-        (touched, "dense momentum, as in Adam,"),
+        (touched, "dense momentum, as in Adam, or weight decay"),
     ):
         some, out_of = int((moved & among).sum()), int((idle & among).sum())
         if some >= _MOVED_ROWS and some >= _MOVED_SHARE * out_of:
