@@ -98,7 +98,7 @@ def bytes_held(root: object) -> int:
     arrays, seen, queue = {}, set(), [root]
     while queue:
         item = queue.pop()
-        opaque = (type, types.ModuleType, types.FunctionType, nn.Module)
+        opaque = (type, types.ModuleType, types.FunctionType, nn.Module, nn.Parameter)
         if id(item) in seen or isinstance(item, opaque) or type(item).__name__ == "Kernel":
             continue
         seen.add(id(item))

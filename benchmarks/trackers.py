@@ -152,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["ids", "embedding", "track"])
     parser.add_argument("--windows", type=int, default=3, help="reads by each delta tracker")
-    parser.add_argument("--steps", type=int, default=800, help="steps under track, from 250")
+    parser.add_argument("--steps", type=int, default=600, help="steps under track, from 250")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+import numpy as np
+
 # An int64 numpy array or torch tensor. Products wrap around.
 _Ints = TypeVar("_Ints", bound=Any)
 
@@ -33,7 +35,18 @@ def in_sample(rows: _Ints, level: int) -> _Ints:
 
 def in_trace(rows: _Ints, level: int) -> _Ints:
     """Like `in_sample` for a level from 1, by a hash cheap enough to apply to every lookup."""
-    hashed = rows * SPREAD
-    hashed >>= 64 - level
-    # All ones, because zero would always take row 0, which is often special.
-    return hashed == -1
+    # The top of the range, because zero would always take row 0, which is often special.
+    return rows * SPREAD >= (1 << 63) - (1 << (64 - level))
+
+
+def previous_of(rows: np.ndarray) -> np.ndarray:
+    """Where each entry's row last appeared, or -1."""
+    bits = len(rows).bit_length()
+    if int(rows.max(initial=0)) >> (63 - bits):
+        rows = np.unique(rows, return_inverse=True)[1]
+    # Sorting with the position in the low bits is several times faster than an argsort.
+    keys = np.sort(rows << bits | np.arange(len(rows)))
+    ranked, order = keys >> bits, keys & ((1 << bits) - 1)
+    previous = np.full(len(rows), -1, np.int32)
+    previous[order[1:]] = np.where(ranked[1:] == ranked[:-1], order[:-1], -1)
+    return previous

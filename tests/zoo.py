@@ -435,7 +435,7 @@ def bytes_held(root):
     while queue:
         item = queue.pop()
         if id(item) in seen or isinstance(
-            item, (type, types.ModuleType, types.FunctionType, nn.Module)
+            item, (type, types.ModuleType, types.FunctionType, nn.Module, nn.Parameter)
         ):
             continue
         seen.add(id(item))

@@ -40,6 +40,7 @@ class FirstValues:
         self._last = last
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self.store: RowStore | None = None
+        self.is_complete = False
 
     def before_lookup(self, ids: Tensor) -> int:
         """Keep the values of new rows. Returns the bytes that now wait for `settle`."""
@@ -62,6 +63,16 @@ class FirstValues:
             if not ids.is_meta:
                 valid = where((ids >= 0) & (ids < self._rows))
                 self._keep(ids[valid], values[valid.to(values.device)])
+
+    def complete_sample(self) -> None:
+        """Once only a sample is kept of a table that is much used, keep all of that sample.
+
+        It would be filled soon anyway, and no lookup needs to be looked at again.
+        """
+        store = self.store
+        if store is not None and store.level and store.size << store.level >= self._rows // 8:
+            self._keep(torch.arange(self._rows, device=store.device), None)
+            self.is_complete = True
 
     def _keep(self, rows: Tensor, values: Tensor | None) -> None:
         if self.store is None:

@@ -10,7 +10,7 @@ from recviz._hashing import in_sample
 from recviz.capture._adapters._base import Table
 from recviz.capture._budget import Budget
 from recviz.capture._log import Pieces, spread
-from recviz.capture._rows import RowStore, where
+from recviz.capture._rows import RowStore, sort, take, where
 from recviz.capture._samples import TraceSampler, TrailSampler
 from recviz.run._record import heat_shift
 
@@ -43,7 +43,7 @@ class Heat:
 
     def add(self, rows: Tensor, steps: Tensor, first: int, last: int) -> None:
         cells = self.cover(last + 1)[first >> self.step_shift : (last >> self.step_shift) + 1]
-        index = rows >> self.row_shift
+        index = (rows >> self.row_shift).int()
         if len(cells) > 1:
             column = (steps >> self.step_shift).sub_(first >> self.step_shift)
             index.add_(column, alpha=cells.shape[1])
@@ -63,6 +63,8 @@ class TableCounts:
         self.store = RowStore(table.held, columns, budget.direct_rows, budget.make_room)
         budget.counts.append(self.store)
         self._table = table
+        # The slots that were filled before the lookups now being counted.
+        self._settled = 0
         # The touched local rows that are `in_sample` at `panel_level`.
         self.panel = self.store["row"]
         self.panel_level = 0
@@ -77,7 +79,7 @@ class TableCounts:
         rows = torch.cat(tensors).long()
         if not len(rows):
             return
-        every_id = rows
+        every_id, self._settled = rows, self.store.size
         steps = spread(pieces.steps, pieces.sizes, device)
         training: Tensor | bool = bool(pieces.training[0])
         if (pieces.training != training).any():
@@ -94,7 +96,12 @@ class TableCounts:
         first, last = int(pieces.steps.min()), int(pieces.steps.max())
         global_rows = rows + offset if offset else rows
         self.heat.add(global_rows, steps, first, last)
-        self._count(rows, steps, training)
+        if isinstance(training, Tensor):
+            for mode in (True, False):
+                chosen = where(training == mode)
+                self._count(take(rows, chosen), take(steps, chosen), first, last, mode)
+        else:
+            self._count(rows, steps, first, last, training)
         in_order = bool((np.diff(pieces.steps) >= 0).all())
         touched = self.store.size << self.store.level
         self.trail.add(every_id, pieces, touched)
@@ -113,27 +120,43 @@ class TableCounts:
         slots = self.store.find(rows.to(self.store.device))
         if not self.store.size:
             return torch.full_like(slots, absent, dtype=values.dtype)
-        return values.index_select(0, slots.clamp(min=0)).masked_fill_(slots < 0, absent)
+        return take(values, slots.clamp(min=0)).masked_fill_(slots < 0, absent)
 
-    def _count(self, rows: Tensor, steps: Tensor, training: Tensor | bool) -> None:
+    def _count(self, rows: Tensor, steps: Tensor, first: int, last: int, training: bool) -> None:
+        """One sort by row and step leaves a single update for each row, where a cache miss costs
+        more than sorting does."""
+        if not len(rows):
+            return
+        bits = (last - first).bit_length()
+        narrow = self._table.held << bits < 1 << 31
+        keys = rows.to(torch.int32 if narrow else torch.int64, copy=True)
+        keys = sort(keys.bitwise_left_shift_(bits).add_(steps).sub_(first))
+        ranked = keys >> bits
+        edges = torch.ones(len(keys) + 1, dtype=torch.bool, device=keys.device)
+        torch.ne(ranked[1:], ranked[:-1], out=edges[1:-1])
+        edges = where(edges)
+        starts, ends = edges[:-1], edges[1:]
+
         store = self.store
         store.move(rows.device)
-        slots, arrivals, added = store.admit(rows)
-        slots = slots.long()
-        if len(arrivals):
-            store["first_step"].scatter_reduce_(
-                0, slots[arrivals], steps[arrivals], "amin", include_self=False
-            )
-            self._enlist(store["row"][added])
+        slots, _, added = store.admit(take(ranked, starts).long(), distinct=True)
+        store["first_step"][added] = last
+        self._enlist(store["row"][added])
         if store.level:
-            slots, steps, training = _select(where(slots >= 0), slots, steps, training)
-        store["last_step"].scatter_reduce_(0, slots, steps, "amax")
-        if isinstance(training, Tensor):
-            store["count"].scatter_add_(0, slots, training.long())
-            store["eval_count"].scatter_add_(0, slots, (~training).long())
-        else:
-            ones = slots.new_ones(1).expand(len(slots))
-            store["count" if training else "eval_count"].scatter_add_(0, slots, ones)
+            kept = where(slots >= 0)
+            slots, starts, ends = (take(values, kept) for values in (slots, starts, ends))
+        slots = slots.long()
+
+        def step_of(positions: Tensor) -> Tensor:
+            return take(keys, positions).bitwise_and_((1 << bits) - 1).add_(first).int()
+
+        store["count" if training else "eval_count"].scatter_add_(0, slots, ends - starts)
+        store["last_step"].scatter_reduce_(0, slots, step_of(ends - 1), "amax")
+        # Only a row from this same run of steps can have an earlier first step.
+        recent = where(slots >= self._settled if not store.level else slots >= 0)
+        store["first_step"].scatter_reduce_(
+            0, take(slots, recent), step_of(take(starts, recent)), "amin"
+        )
 
     def _enlist(self, fresh: Tensor) -> None:
         if self.panel_level:

@@ -66,7 +66,9 @@ class TableDrift:
     @property
     def needs_ids(self) -> bool:
         origin = self._origin
-        return origin is not None and (isinstance(origin, FirstValues) or origin.values is None)
+        if isinstance(origin, FirstValues):
+            return not origin.is_complete
+        return origin is not None and origin.values is None
 
     @property
     def sample(self) -> float:
@@ -78,7 +80,7 @@ class TableDrift:
         """Returns the bytes that wait for `settle`."""
         try:
             if isinstance(self._origin, FirstValues):
-                return self._origin.before_lookup(ids)
+                return self._origin.before_lookup(ids) if self.needs_ids else 0
             if self._origin is not None and self._origin.values is None:
                 self._origin.take()
         except BaseException as error:
@@ -89,8 +91,9 @@ class TableDrift:
 
     def settle(self) -> None:
         try:
-            if isinstance(self._origin, FirstValues):
+            if isinstance(self._origin, FirstValues) and self.needs_ids:
                 self._origin.settle()
+                self._origin.complete_sample()
         except Exception as error:
             self._give_up(error)
 

@@ -66,9 +66,12 @@ def _observe(
     """Carries a Call out of a compiled graph, which cannot hold Python's side effects."""
     hook = _hooks.get(int(serial))
     if hook is not None:
+        # The ids are copied because the graph may reuse their memory.
         names = tuple(keys.split(_SEPARATOR))
         call = (
-            None if ids is None else Call(names, ids, lengths, strides, training, weights, examples)
+            None
+            if ids is None
+            else Call(names, ids.clone(), lengths, strides, training, weights, examples)
         )
         with torch.set_grad_enabled(grad_enabled):
             hook.run(lambda: call)

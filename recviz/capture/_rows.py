@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,17 +16,36 @@ _UNSAMPLED = -2
 _LEAST_CAPACITY = 256
 
 
+# On the CPU, numpy does these several times faster than torch.
+
+
 def where(mask: Tensor) -> Tensor:
-    return mask.nonzero().squeeze(1)
+    return (
+        torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.nonzero().squeeze(1)
+    )
+
+
+def take(values: Tensor, positions: Tensor) -> Tensor:
+    """`values[positions]`, for one-dimensional integers."""
+    if values.is_cpu:
+        return torch.from_numpy(values.numpy().take(positions.numpy()))
+    return values.index_select(0, positions)
+
+
+def zeros(like: Tensor, length: int) -> Tensor:
+    """`length` zero entries of the same kind. numpy asks for huge pages, and touches none."""
+    shape = torch.Size((length, *like.shape[1:]))
+    if not like.is_cpu or not shape.numel():
+        return like.new_zeros(shape)
+    return (
+        torch.from_numpy(np.zeros(shape.numel() * like.element_size(), np.uint8))
+        .view(like.dtype)
+        .view(shape)
+    )
 
 
 def sort(values: Tensor) -> Tensor:
-    """On the CPU, numpy's vectorised sort is several times faster than torch's."""
-    if values.device.type != "cpu":
-        return values.sort().values
-    copy = values.clone()
-    copy.numpy().sort()
-    return copy
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
 class Admitted(NamedTuple):
@@ -88,7 +108,7 @@ class RowStore:
     def find(self, rows: Tensor) -> Tensor:
         """The int32 slot of each of the int64 `rows`, which are in range; negative if not held."""
         if self._direct:
-            return self._map.index_select(0, rows)
+            return take(self._map, rows)
         at = self._home(rows)
         slots = self._map.index_select(0, at)
         held = self._columns["row"]
@@ -100,7 +120,7 @@ class RowStore:
             unsure = unsure[next_slots >= 0]
         return slots
 
-    def admit(self, rows: Tensor) -> Admitted:
+    def admit(self, rows: Tensor, distinct: bool = False) -> Admitted:
         """Like `find`, but sampled rows that are new get a slot, with zeros in every column."""
         while True:
             level, slots = self.level, self.find(rows)
@@ -109,8 +129,8 @@ class RowStore:
                 arrivals = arrivals[in_sample(rows[arrivals], level)]
             if not len(arrivals):
                 return Admitted(slots, arrivals, slice(self.size, self.size))
-            arriving = rows.index_select(0, arrivals)
-            fresh = self._distinct(arriving)
+            arriving = take(rows, arrivals)
+            fresh = arriving if distinct else self._distinct(arriving)
             self._reserve(self.size + len(fresh))
             if level == self.level:
                 break
@@ -135,7 +155,7 @@ class RowStore:
         # Where a row repeats, one of its positions is written last. That avoids a sort.
         positions = torch.arange(len(absent), dtype=torch.int32, device=self.device)
         self._map.scatter_(0, absent, positions)
-        distinct = absent.index_select(0, where(self._map.index_select(0, absent) == positions))
+        distinct = take(absent, where(take(self._map, absent) == positions))
         self._map.index_fill_(0, distinct, _ABSENT)
         return distinct
 
@@ -157,7 +177,7 @@ class RowStore:
             if level != self.level:
                 return
         for name, column in self._columns.items():
-            grown = column.new_zeros((capacity, *column.shape[1:]))
+            grown = zeros(column, capacity)
             grown[: self.size] = column[: self.size]
             self._columns[name] = grown
         size = self._map_size(capacity)

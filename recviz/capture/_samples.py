@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recviz._hashing import SPREAD, in_trace
+from recviz._hashing import in_trace, previous_of
 from recviz.capture._log import Pieces
-from recviz.capture._rows import where
+from recviz.capture._rows import take, where
 from recviz.run._record import Trace
 
 _MOST_CHUNKS = 64
@@ -20,7 +20,7 @@ _TRACE_PER_ROW, _LEAST_TRACE = 16, 16384
 _MOST_ROWS, _LEAST_ROWS = 1 << 17, 1 << 15
 # Of the entries that a trace forgets, the reuse distance is measured for this many at first, and
 # in the long run for one in this many.
-_FIRST_QUERIES, _QUERY_EVERY = 2048, 256
+_FIRST_QUERIES, _QUERY_EVERY = 2048, 512
 
 
 class TrailSampler:
@@ -63,18 +63,6 @@ class TrailSampler:
         )
 
 
-def _previous(rows: np.ndarray) -> np.ndarray:
-    """Where each entry's row last appeared, or -1; also -1, rarely, when two hashes collide."""
-    # Sorting a hash with the position in its low bits is several times faster than an argsort.
-    keys = (rows * SPREAD) & ~0xFFFFFFFF | np.arange(len(rows))
-    keys.sort()
-    order = keys & 0xFFFFFFFF
-    ranked = rows.take(order)
-    previous = np.full(len(rows), -1, np.int32)
-    previous[order[1:]] = np.where(ranked[1:] == ranked[:-1], order[:-1], -1)
-    return previous
-
-
 class TraceSampler:
     """Keeps a Trace of at most `size` entries: first by following fewer rows, then fewer steps."""
 
@@ -94,12 +82,12 @@ class TraceSampler:
             self._level += 1
         if self._level:
             chosen = where(in_trace(rows, self._level))
-            rows, steps = rows.index_select(0, chosen), steps.index_select(0, chosen)
+            rows, steps = take(rows, chosen), take(steps, chosen)
         own_rows, own_steps = rows.cpu().numpy(), steps.cpu().numpy()
         if not in_order:
             order = own_steps.argsort(kind="stable")
             own_rows, own_steps = own_rows[order], own_steps[order]
-        previous = _previous(own_rows)
+        previous = previous_of(own_rows)
         first = (previous < 0) | (own_steps.take(previous) != own_steps)
         self._chunks.append((own_steps[first], own_rows[first]))
         self._held += len(self._chunks[-1][0])
@@ -126,7 +114,7 @@ class TraceSampler:
     def _forget_before(self, step: int) -> None:
         steps, rows = self._chunks[0]
         start, cut = np.searchsorted(steps, [self._first_step, step]).tolist()
-        previous = _previous(rows[:cut])
+        previous = previous_of(rows[:cut])
         self._measure_reuse(previous, start)
         kept = np.ones(len(rows), dtype=bool)
         kept[previous[previous >= 0]] = False

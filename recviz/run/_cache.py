@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from recviz._hashing import in_trace
+from recviz._hashing import in_trace, previous_of
 from recviz.run import _views
 from recviz.run._record import TableRecord
 
@@ -34,13 +34,6 @@ def _smaller_before(values: np.ndarray) -> np.ndarray:
     return count
 
 
-def _previous(rows: np.ndarray) -> np.ndarray:
-    """Where each entry's row last appeared, or -1."""
-    frame = pl.DataFrame({"row": rows}).with_row_index("at")
-    earlier = pl.col("at").cast(pl.Int32).shift(fill_value=-1).over("row")
-    return frame.select(earlier).to_series().to_numpy()
-
-
 @dataclass(frozen=True)
 class Curve:
     """The hit rate at each of the rising cache `sizes`, and linearly between them."""
@@ -65,10 +58,10 @@ def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | No
         level += 1
         kept = in_trace(rows, level)
         when, rows = when[kept], rows[kept]
-    previous = _previous(rows)
+    previous = previous_of(rows)
     repeated = (previous >= 0) & (when[previous] == when)
     if repeated.any():
-        when, previous = when[~repeated], _previous(rows[~repeated])
+        when, previous = when[~repeated], previous_of(rows[~repeated])
     counted = when >= trace.first_step
     if not counted.any():
         return None

@@ -80,7 +80,7 @@ class Trace:
     """Each step's distinct rows in order of first lookup, for the rows `in_trace` at `level`.
 
     It is complete from `first_step`. Earlier entries are each row's last lookup before that, which
-    is what a cache held then. A row can, rarely, appear twice in one step.
+    is what a cache held then. A row can appear twice in a step that a frame fell in.
     """
 
     step: np.ndarray

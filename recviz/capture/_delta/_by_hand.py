@@ -15,7 +15,7 @@ from recviz.capture._adapters._base import Table, is_ids
 
 class Share(NamedTuple):
     table: Table
-    # Local rows; those of other ranks are out of range.
+    # Local rows, without those that other ranks hold.
     ids: Tensor
     values: Tensor | None
 
@@ -79,5 +79,9 @@ def split(kjt: Any, feeds: Mapping[str, Sequence[Table]], *embeddings: Any) -> l
                     f"{key!r} has the id {int(outside[0])}, but the rows of {table.name!r} are 0 "
                     f"to {table.rows - 1}. Nothing was recorded."
                 )
-            shares.append(Share(table, some - table.first_row, given))
+            local = some - table.first_row
+            own = (local >= 0) & (local < table.held)
+            shares.append(
+                Share(table, local[own], None if given is None else given[own.to(given.device)])
+            )
     return shares

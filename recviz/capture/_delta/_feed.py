@@ -93,17 +93,16 @@ class Feed:
                     ledger.add(ids)
 
     def _route(self, source: Source, call: Call) -> list[tuple[Ledger, Tensor]]:
-        """Copies of the ids, as the rows that they really reach; -1 for none."""
+        """Each ledger's ids, with -1 for padding.
+
+        They are not copied: until its backward pass, the model itself needs them unchanged.
+        """
         by_key, routed = call.ids_by_key(), []
         for position, _, tables in source.routes(call.keys):
-            ids = by_key[position].to(torch.int64, copy=True)
+            ids = by_key[position]
             if source.padding is not None:
-                ids.masked_fill_(ids == source.padding, -1)
-            for table in tables:
-                reached = (
-                    ids.masked_fill(ids >= table.held, 0).clamp_(min=0) if table.redirects else ids
-                )
-                routed.append((self._ledgers[table], reached))
+                ids = ids.masked_fill(ids == source.padding, -1)
+            routed += [(self._ledgers[table], ids) for table in tables]
         return routed
 
     def _note(self, lookup: _Lookup) -> None:

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from recviz.capture._adapters._base import Table, Unreadable
 from recviz.capture._delta._modes import TrackingMode, reader
-from recviz.capture._delta._windows import DeltaRows, IdWindow, ValueWindow, distinct, merge, select
+from recviz.capture._delta._windows import (
+    DeltaRows,
+    IdWindow,
+    ValueWindow,
+    distinct,
+    merge,
+    redirected,
+    select,
+)
 from recviz.capture._guard import world
 from recviz.capture._rows import where
 
@@ -24,7 +32,7 @@ class Ledger:
         self._read = reader(table, mode)
         self._last = mode is TrackingMode.MOMENTUM_LAST
         self._window = (
-            IdWindow(table.held)
+            IdWindow(table.held, table.redirects)
             if self._read is None
             else ValueWindow(table.held, self._read, self._last)
         )
@@ -42,7 +50,9 @@ class Ledger:
             )
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
-        """Note a lookup of local `ids`. Those out of range are ignored."""
+        """Note a lookup of local `ids`, of which some may be out of range."""
+        if self.table.redirects and self._read is not None:
+            ids = redirected(ids, self.table.held)
         self._window.add(ids, values)
 
     def expect_update(self) -> None:
@@ -55,6 +65,8 @@ class Ledger:
         """`unfinished` lookups may not have been applied yet."""
         fresh = self._merge(self._watched_that_changed(), self._window.take())
         self.owed = {account: self._merge(rows, fresh) for account, rows in self.owed.items()}
+        if self.table.redirects:
+            unfinished = [redirected(ids, self.table.held) for ids in unfinished]
         self._watch([*unfinished, *self._awaiting_optimizer()])
 
     def _watch(self, pending: list[Tensor]) -> None:

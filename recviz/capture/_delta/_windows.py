@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from recviz.capture._baseline import FirstValues, in_range
-from recviz.capture._rows import RowStore, sort, where
+from recviz.capture._rows import RowStore, sort, where, zeros
 
 # Up to this many rows, a byte for every row is the cheapest way to note an id.
 _BITMAP_ROWS = 1 << 24
+_BUFFER_IDS = 1 << 18
 # Up to this many, a direct map to slots (4 bytes a row) is worth its size from the start.
 _DIRECT_ROWS = 1 << 20
 # What one table may queue before duplicates are removed, which waits for an accelerator.
@@ -58,23 +60,32 @@ def distinct(ids: list[Tensor], rows: int) -> Tensor:
     return torch.unique_consecutive(sort(in_range(together, rows)))
 
 
+def redirected(ids: Tensor, rows: int) -> Tensor:
+    """The rows that a fused kernel reaches: it sends every id out of range to row 0."""
+    if ids.is_cpu and (not ids.numel() or 0 <= (own := ids.numpy()).min() <= own.max() < rows):
+        return ids
+    return ids.masked_fill(ids >= rows, 0).clamp_(min=0)
+
+
 class IdWindow:
     """The rows looked up since `take`. Adding never waits for the device until a queue fills."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, redirects: bool) -> None:
         self._rows = rows
+        self._redirects = redirects
         self._seen: Tensor | None = None
         self._queue: list[Tensor] = []
         self._queued = 0
+        self._buffer = np.empty(
+            min(rows // 2, _BUFFER_IDS) if rows <= _BITMAP_ROWS else 0, np.int32
+        )
+        self._buffered = 0
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         if self._rows <= _BITMAP_ROWS:
-            if self._seen is None:
-                self._seen = torch.zeros(self._rows + 1, dtype=torch.bool, device=ids.device)
-            self._seen = self._seen.to(ids.device)
-            # Both -1 and `rows` name the spare last entry.
-            self._seen.index_fill_(0, ids.long().clamp(-1, self._rows), True)
+            self._note(ids)
             return
+        ids = redirected(ids, self._rows) if self._redirects else ids
         self._queue.append(ids.to(torch.int64, copy=True))
         self._queued += 8 * len(ids) + 256
         # Waiting until the queue outweighs what is already sorted keeps the total cost linear.
@@ -82,10 +93,43 @@ class IdWindow:
             self._queue = [] if ids.is_meta else [distinct(self._queue, self._rows)]
             self._queued = 0
 
+    def _note(self, ids: Tensor) -> None:
+        """On the CPU, many steps' ids are marked together, while the bitmap is in the cache."""
+        if not ids.is_cpu:
+            self._bitmap(ids.device).index_fill_(0, ids.long().clamp(-1, self._rows), True)
+            return
+        own = ids.numpy()
+        if self._buffered + len(own) > len(self._buffer):
+            self._flush()
+        end = self._buffered + len(own)
+        if end > len(self._buffer):
+            self._bitmap(ids.device).numpy()[own.clip(-1, self._rows)] = True
+        else:
+            self._buffer[self._buffered : end] = ids.clamp(-1, self._rows).numpy()
+            self._buffered = end
+
+    def _bitmap(self, device: torch.device) -> Tensor:
+        """It has a spare last entry, which both -1 and `rows` name."""
+        seen = self._seen
+        self._seen = (
+            torch.zeros(self._rows + 1, dtype=torch.bool, device=device)
+            if seen is None
+            else seen.to(device)
+        )
+        return self._seen
+
+    def _flush(self) -> None:
+        if self._buffered:
+            self._bitmap(torch.device("cpu")).numpy()[self._buffer[: self._buffered]] = True
+            self._buffered = 0
+
     def take(self) -> DeltaRows | None:
+        self._flush()
         seen, queue = self._seen, self._queue
         self._seen, self._queue, self._queued = None, [], 0
         if seen is not None:
+            if self._redirects:
+                seen[0] |= seen[-1]
             return DeltaRows(where(seen[:-1]), None)
         return DeltaRows(distinct(queue, self._rows), None) if queue else None
 
@@ -112,4 +156,7 @@ class ValueWindow:
         if store is None:
             return None
         ids = sort(store["row"])
-        return DeltaRows(ids, store["value"].index_select(0, store.find(ids)))
+        values = store["value"]
+        return DeltaRows(
+            ids, torch.index_select(values, 0, store.find(ids), out=zeros(values, len(ids)))
+        )
