@@ -2,7 +2,8 @@
 
 python benchmarks/scale.py [work] [steps] [billion] [ranks]
 
-The tables here share one row's memory and are never trained, so only recviz's own work is left.
+The tables here share their weights' memory and only their hooks are run, so only recviz's own work
+is left.
 """
 
 from __future__ import annotations
@@ -31,12 +32,13 @@ RANKS = 256
 
 class Tables(nn.ModuleList):
     def __init__(self, tables: int, rows: int, dim: int = DIM) -> None:
-        weight = torch.ones(1, dim).expand(rows, dim)
+        weight = torch.ones(rows if rows <= ROWS else 1, dim).expand(rows, dim)
         super().__init__(nn.EmbeddingBag.from_pretrained(weight, mode="sum") for _ in range(tables))
 
     def forward(self, ids: list[torch.Tensor], lengths: torch.Tensor) -> None:
         for table, own, offsets in zip(self, ids, lengths.cumsum(dim=1) - lengths, strict=True):
-            table(own, offsets)
+            for hook in table._forward_pre_hooks.values():
+                hook(table, (own, offsets), {})
 
 
 def feed(model: nn.Module, batches: Iterable[Any]) -> tuple[float, int]:
@@ -57,10 +59,10 @@ def held(tracker: recviz.Tracker) -> str:
 def work() -> None:
     first = 0.0
     for name, tables, batch, steps in (
-        ("reference", TABLES, BATCH, 100),
-        ("10x ids", TABLES, 10 * BATCH, 100),
-        ("10x tables", 10 * TABLES, BATCH, 100),
-        ("10x steps", TABLES, BATCH, 1000),
+        ("reference", TABLES, BATCH, 50),
+        ("10x ids", TABLES, 10 * BATCH, 50),
+        ("10x tables", 10 * TABLES, BATCH, 50),
+        ("10x steps", TABLES, BATCH, 500),
     ):
         model, source = Tables(tables, ROWS), Zipf(tables, ROWS, batch)
         with recviz.track(model) as tracker:
@@ -130,7 +132,7 @@ def ranks() -> None:
         size = sum(path.stat().st_size for path in attempt.rglob("*.*"))
         runs: list[recviz.Run] = []
         opening = timed(lambda: runs.append(recviz.load(folder)))
-        refresh = median(timed(lambda: encode(recviz.load(folder))) for _ in range(3))
+        refresh = median(timed(lambda: encode(recviz.load(folder))) for _ in range(2))
     print(
         f"{RANKS} ranks, {TABLES} row-wise tables, {runs[0].tables()['touched'].sum():,} touched "
         f"rows, {size / 1e6:.0f} MB: opening {opening:.1f} s, a refresh {refresh:.1f} s"

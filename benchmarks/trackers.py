@@ -91,30 +91,31 @@ class Job:
         return seconds / steps
 
 
-def window(job: Job, meter: Meter, mode: TrackingMode, ours: bool) -> tuple[float, int, int]:
-    """One read's worth of steps: the cost a step, the bytes held at the read, and its result's."""
-    tracker: Any = (recviz.ModelDeltaTracker if ours else ModelDeltaTrackerTrec)(
-        job.model, mode=mode
-    )
+def measure(job: Job, meter: Meter, mode: TrackingMode, ours: bool, reads: int) -> list[float]:
+    """Medians over the reads: the cost a step, the bytes held at the read, and its result's."""
+    kind = recviz.ModelDeltaTracker if ours else ModelDeltaTrackerTrec
+    tracker: Any = kind(job.model, mode=mode)
     if not ours:
         job.sharded.post_lookup_tracker_fn = meter.wrap(job.sharded.post_lookup_tracker_fn)
-    meter.take()
-    job.train(READ_EVERY, (lambda: None) if ours else tracker.step)
-    held = bytes_held(tracker)
-    delta = meter.wrap(tracker.get_unique)()
-    cost = meter.take() / READ_EVERY
+    results = []
+    for _ in range(reads):
+        meter.take()
+        job.train(READ_EVERY, (lambda: None) if ours else tracker.step)
+        held = bytes_held(tracker)
+        delta = meter.wrap(tracker.get_unique)()
+        size = sum(
+            r.ids.nbytes + (0 if r.states is None else r.states.nbytes) for r in delta.values()
+        )
+        results.append((meter.take() / READ_EVERY, held, size))
+        del delta
     job.sharded.post_lookup_tracker_fn = None
     if ours:
         tracker.detach()
-    tensors = (part for rows in delta.values() for part in (rows.ids, rows.states))
-    return cost, held, sum(part.nbytes for part in tensors if part is not None)
+    return [median(column) for column in zip(*results, strict=True)]
 
 
-def deltas(job: Job, meter: Meter, mode: TrackingMode, windows: int) -> None:
-    results = [[window(job, meter, mode, ours) for ours in (False, True)] for _ in range(windows)]
-    theirs, ours = (
-        [median(column) for column in zip(*own, strict=True)] for own in zip(*results, strict=True)
-    )
+def deltas(job: Job, meter: Meter, mode: TrackingMode, reads: int) -> None:
+    theirs, ours = (measure(job, meter, mode, ours, reads) for ours in (False, True))
     print(
         f"{mode.name}, cost a step: TorchRec {theirs[0] * 1e3:.1f} ms, recviz {ours[0] * 1e3:.2f} "
         f"ms, {theirs[0] / ours[0]:.1f}x less"
@@ -131,14 +132,17 @@ def track(job: Job, meter: Meter, step: float, windows: int, dashboard: bool) ->
 
     from recviz.widgets._feed import outputs_of
 
+    shell = InteractiveShell.instance()
     with recviz.track(job.model) as tracker, contextlib.redirect_stdout(io.StringIO()):
         if dashboard:
-            outputs_of(tracker, InteractiveShell.instance())
+            outputs_of(tracker, shell)
         costs = []
         for _ in range(windows):
             meter.take()
             job.train(READ_EVERY)
             costs.append(meter.take() / READ_EVERY)
+        tracker.detach()
+        shell.events.trigger("post_run_cell", None)  # The last frame, while output is hidden.
     # Means, because the dashboard's frames and the marks of drift fall in few windows.
     early, late = (sum(part) / len(part) for part in (costs[:4], costs[4:]))
     print(

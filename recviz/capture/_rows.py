@@ -131,7 +131,7 @@ class RowStore:
                 return Admitted(slots, arrivals, slice(self.size, self.size))
             arriving = take(rows, arrivals)
             fresh = arriving if distinct else self._distinct(arriving)
-            self._reserve(self.size + len(fresh))
+            self.reserve(self.size + len(fresh))
             if level == self.level:
                 break
         added = slice(self.size, self.size + len(fresh))
@@ -163,7 +163,7 @@ class RowStore:
         hashed = 1 << (2 * capacity + 1).bit_length()  # At most half full.
         return self._table_rows if self._table_rows <= max(hashed, self._direct_rows) else hashed
 
-    def _reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         capacity = len(self._columns["row"])
         if size <= capacity:
             return

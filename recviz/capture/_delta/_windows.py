@@ -126,11 +126,13 @@ class IdWindow:
     def take(self) -> DeltaRows | None:
         self._flush()
         seen, queue = self._seen, self._queue
-        self._seen, self._queue, self._queued = None, [], 0
+        self._queue, self._queued = [], 0
         if seen is not None:
             if self._redirects:
                 seen[0] |= seen[-1]
-            return DeltaRows(where(seen[:-1]), None)
+            ids = where(seen[:-1])
+            seen.zero_()
+            return DeltaRows(ids, None)
         return DeltaRows(distinct(queue, self._rows), None) if queue else None
 
 
@@ -138,10 +140,15 @@ class ValueWindow:
     """The rows looked up since `take`, with what `read` gave at the first or `last` lookup."""
 
     def __init__(self, rows: int, read: Callable[[Tensor], Tensor], last: bool) -> None:
-        self._values = FirstValues(
-            rows, read, lambda empty: RowStore(rows, {"value": empty}, _DIRECT_ROWS), last
-        )
+        self._rows = rows
+        self._values = FirstValues(rows, read, self._new_store, last)
+        self._expected = 0
         self._queued = 0
+
+    def _new_store(self, empty: Tensor) -> RowStore:
+        store = RowStore(self._rows, {"value": empty}, _DIRECT_ROWS)
+        store.reserve(self._expected)  # Growing would copy every value twice over.
+        return store
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         kept = self._values
@@ -155,6 +162,7 @@ class ValueWindow:
         store, self._values.store = self._values.store, None
         if store is None:
             return None
+        self._expected = store.size + store.size // 16
         ids = sort(store["row"])
         values = store["value"]
         return DeltaRows(
