@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -6,6 +8,14 @@ import torch.distributed as dist
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A background job inherits an ignored Ctrl-C, which the tests of interrupts need."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

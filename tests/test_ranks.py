@@ -171,7 +171,9 @@ def test_out_of_range_ids_from_another_rank(how, job):
 
 
 def test_findings_over_ranks(job):
-    for name in ("sharded-ebc-row", "sharded-ebc-column", "sharded-ebc-data", "ddp"):
+    # Low ids are the popular ones, so the first row shard does about 70% of the lookups.
+    assert "imbalance" in recviz.load(job / "sharded-ebc-row").findings()["kind"]
+    for name in ("sharded-ebc-column", "sharded-ebc-data", "ddp"):
         assert set(recviz.load(job / name).findings()["kind"]) <= {"collapse"}
     (finding,) = recviz.load(job / "skewed").findings().filter(kind="imbalance").rows(named=True)
     assert (finding["table"], finding["value"]) == ("sparse.embedding_bags.item", (2 * 100 + 4) / 8)

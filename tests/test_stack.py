@@ -41,7 +41,8 @@ def test_a_library_that_does_not_load_names_the_build_to_install(tmp_path):
     )
     build = "fbgemm-gpu" if torch.cuda.is_available() else "fbgemm-gpu-cpu"
     assert "ImportError: This part of recviz needs TorchRec" in done.stderr
-    assert f'pip install "{build}==1.8.*"' in done.stderr
+    release = {"2.13": "1.8", "2.14": "1.9"}[".".join(torch.__version__.split(".")[:2])]
+    assert f'pip install "{build}=={release}.*"' in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -232,15 +232,11 @@ def test_an_interrupt_inside_a_hook_arrives_and_loses_nothing(monkeypatch):
 
     fed, model = feed(), Model()
     tracker = recviz.track(model)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        train(model, fed[:2])
-        monkeypatch.setattr(_counts.Heat, "add", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            model(fed[2])
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    train(model, fed[:2])
+    monkeypatch.setattr(_counts.Heat, "add", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(fed[2])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     train(model, fed[2:])
     assert_counted(tracker, fed)
     assert tracker.snapshot().tables()["exact"].all()
