@@ -63,8 +63,6 @@ class TableCounts:
         self.store = RowStore(table.held, columns, budget.direct_rows, budget.make_room)
         budget.counts.append(self.store)
         self._table = table
-        # The slots that were filled before the lookups now being counted.
-        self._settled = 0
         # The touched local rows that are `in_sample` at `panel_level`.
         self.panel = self.store["row"]
         self.panel_level = 0
@@ -79,7 +77,7 @@ class TableCounts:
         rows = torch.cat(tensors).long()
         if not len(rows):
             return
-        every_id, self._settled = rows, self.store.size
+        every_id, settled = rows, self.store.size
         steps = spread(pieces.steps, pieces.sizes, device)
         training: Tensor | bool = bool(pieces.training[0])
         if (pieces.training != training).any():
@@ -99,9 +97,9 @@ class TableCounts:
         if isinstance(training, Tensor):
             for mode in (True, False):
                 chosen = where(training == mode)
-                self._count(take(rows, chosen), take(steps, chosen), first, last, mode)
+                self._count(take(rows, chosen), take(steps, chosen), first, last, mode, settled)
         else:
-            self._count(rows, steps, first, last, training)
+            self._count(rows, steps, first, last, training, settled)
         in_order = bool((np.diff(pieces.steps) >= 0).all())
         touched = self.store.size << self.store.level
         self.trail.add(every_id, pieces, touched)
@@ -122,9 +120,11 @@ class TableCounts:
             return torch.full_like(slots, absent, dtype=values.dtype)
         return take(values, slots.clamp(min=0)).masked_fill_(slots < 0, absent)
 
-    def _count(self, rows: Tensor, steps: Tensor, first: int, last: int, training: bool) -> None:
+    def _count(
+        self, rows: Tensor, steps: Tensor, first: int, last: int, training: bool, settled: int
+    ) -> None:
         """One sort by row and step leaves a single update for each row, where a cache miss costs
-        more than sorting does."""
+        more than sorting does. The first `settled` slots were filled before these steps."""
         if not len(rows):
             return
         bits = (last - first).bit_length()
@@ -152,8 +152,9 @@ class TableCounts:
 
         store["count" if training else "eval_count"].scatter_add_(0, slots, ends - starts)
         store["last_step"].scatter_reduce_(0, slots, step_of(ends - 1), "amax")
-        # Only a row from this same run of steps can have an earlier first step.
-        recent = where(slots >= self._settled if not store.level else slots >= 0)
+        # Only a row from this same run of steps can have an earlier first step. Thinning moves
+        # slots, so in a sampled store any may be such a row.
+        recent = where(slots >= (0 if store.level else settled))
         store["first_step"].scatter_reduce_(
             0, take(slots, recent), step_of(take(starts, recent)), "amin"
         )

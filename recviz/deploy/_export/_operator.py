@@ -28,11 +28,12 @@ def _lookup(
     inverse: Tensor | None,
 ) -> Tensor:
     """The pooled rows, `[examples, sum of widths]`, as a real collection around `state` gives."""
-    collection = build(parse(config))
+    parsed = parse(config)
+    collection = build(parsed)
     # A processor may update its buffers, and the operator has promised to change nothing.
     buffers = dict(collection.named_buffers(remove_duplicate=False))
-    named = zip(parse(config).state, state, strict=True)
-    fill(collection, parse(config), [t.clone() if n in buffers else t for n, t in named])
+    named = zip(parsed.state, state, strict=True)
+    fill(collection, parsed, [t.clone() if n in buffers else t for n, t in named])
     with torch.no_grad():
         return pool(collection, config, keys, values, lengths, weights, strides, inverse)
 
