@@ -27,7 +27,7 @@ $(BIN)/pip:
 # torch goes in first because it is what knows whether a GPU is usable. The two FBGEMM builds own
 # the same files, so changing build removes both. torchrec goes in without its requirements,
 # which name the CUDA build.
-$(STAMP): constraints.txt pyproject.toml setup.py | $(BIN)/pip
+$(STAMP): constraints.txt pyproject.toml setup.py recviz/_native/loops.c | $(BIN)/pip
 	@rm -f .venv/.setup-*
 	$(if $(TORCH_INDEX),$(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch)
 	$(INSTALL) torch numpy

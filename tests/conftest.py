@@ -1,8 +1,11 @@
+import os
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from recviz import _native
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +28,19 @@ def one_rank(tmp_path_factory):
     dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def compiled():
+    if not _native.built:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("The compiled loops are not built. Install a C compiler, and then recviz again.")
+
+
+@pytest.fixture(params=["compiled", "torch"])
+def loops(request, monkeypatch):
+    """Both ways of counting. The second is that of a GPU, and of an install with no compiler."""
+    if request.param == "compiled":
+        request.getfixturevalue("compiled")
+    else:
+        monkeypatch.setattr(_native, "built", False)

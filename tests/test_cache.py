@@ -20,6 +20,8 @@ from recviz.sparse import dedup
 sys.path.insert(0, str(Path(__file__).parents[1] / "notebooks"))
 import grocery
 
+pytestmark = pytest.mark.usefixtures("loops")
+
 
 def simulated(steps, size):
     cache, hits, lookups = OrderedDict(), 0, 0

@@ -17,7 +17,7 @@ from recviz import ModelDeltaTracker, TrackingMode
 from recviz.capture._delta import _windows
 
 pytestmark = [
-    pytest.mark.usefixtures("one_rank"),
+    pytest.mark.usefixtures("one_rank", "loops"),
     pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
 ]
 EMBEDDING = TrackingMode.EMBEDDING

@@ -101,9 +101,28 @@ def test_an_install_holds_every_source_file_and_only_under_recviz(source, site):
         for path in site.rglob("*")
         if path.is_file() and path.suffix != ".pyc" and ".dist-info/" not in path.as_posix()
     }
-    assert installed == expected
+    assert installed == expected | {Path("recviz/_native/_loops.abi3.so")}
     assert Path("recviz/py.typed") in installed
     assert {".js", ".css"} <= {path.suffix for path in installed}
+
+
+def test_an_install_needs_no_compiler(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    origin = f"git+{source.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", ".", origin, cwd=tmp_path)
+    output = python(
+        """
+        import torch, recviz
+        from recviz._native import built
+
+        model = torch.nn.Embedding(10, 4)
+        tracker = recviz.track(model)
+        model(torch.tensor([3, 3, 7]))
+        print(built, tracker.snapshot().rows("embedding").select("row", "count").rows())
+        """,
+        cwd=tmp_path,
+    )
+    assert output == "False [(3, 2), (7, 1)]\n"
 
 
 def test_an_install_runs_the_magic_without_the_checkout_or_torchrec(site):

@@ -18,7 +18,10 @@ from torchrec.inference.modules import quantize_inference_model
 import recviz
 from recviz.sparse import dedup
 
-pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
+pytestmark = [
+    pytest.mark.usefixtures("loops"),
+    pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
+]
 NESTED = torch.nested.nested_tensor([tensor([1, 2]), tensor([2])], layout=torch.jagged)
 
 

@@ -242,6 +242,14 @@ def test_an_interrupt_inside_a_hook_arrives_and_loses_nothing(monkeypatch):
     assert tracker.snapshot().tables()["exact"].all()
 
 
+def test_scripting_says_how_and_a_copy_can_be_scripted():
+    model = nn.Sequential(nn.Embedding(4, 2))
+    with recviz.track(model):
+        with pytest.raises(AttributeError, match="Detach the tracker first"):
+            torch.jit.script(model)
+        assert torch.equal(torch.jit.script(copy.deepcopy(model))(torch.arange(4)), model[0].weight)
+
+
 def test_vmap_is_not_counted_and_says_so():
     model, fed = Model(), feed()
     with recviz.track(model) as tracker, pytest.warns(recviz.RecvizWarning, match="vmap"):

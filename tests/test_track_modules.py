@@ -12,7 +12,7 @@ import recviz
 from recviz.capture._budget import Budget
 
 pytestmark = [
-    pytest.mark.usefixtures("one_rank"),
+    pytest.mark.usefixtures("one_rank", "loops"),
     pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
 ]
 

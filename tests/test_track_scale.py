@@ -14,7 +14,10 @@ from recviz.capture._baseline import FirstValues
 from recviz.capture._rows import RowStore
 from recviz.run import _views
 
-pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
+pytestmark = [
+    pytest.mark.usefixtures("loops"),
+    pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
+]
 
 
 def vast(rows, dim=2):

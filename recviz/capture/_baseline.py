@@ -8,19 +8,11 @@ import torch
 from torch import Tensor
 
 from recviz.capture._adapters._base import Table
-from recviz.capture._rows import RowStore, where
+from recviz.capture._arrays import take, take_rows, where, where_sampled
+from recviz.capture._rows import RowStore, in_range, redirected
 
 # Rows are compared in blocks of this many values, which bounds the temporary memory.
 _BLOCK = 1 << 20
-
-
-def in_range(ids: Tensor, rows: int) -> Tensor:
-    """The ids within [0, rows), as int64."""
-    if len(ids):
-        low, high = ids.aminmax()
-        if int(low) < 0 or int(high) >= rows:
-            ids = ids[(ids >= 0) & (ids < rows)]
-    return ids.long()
 
 
 class FirstValues:
@@ -32,12 +24,14 @@ class FirstValues:
         read: Callable[[Tensor], Tensor],
         new_store: Callable[[Tensor], RowStore],
         last: bool = False,
+        redirects: bool = False,
     ) -> None:
         """`new_store(empty)` makes a store whose column `value` is like the tensor `empty`."""
         self._rows = rows
         self._read = read
         self._new_store = new_store
         self._last = last
+        self._redirects = redirects
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self.store: RowStore | None = None
         self.is_complete = False
@@ -46,13 +40,18 @@ class FirstValues:
         """Keep the values of new rows. Returns the bytes that now wait for `settle`."""
         if not ids.is_cpu:
             return self.queue(ids)
-        self.settle()
-        self._keep(in_range(ids, self._rows), None)
+        if self._waiting:
+            self.settle()
+        if self._last:
+            rows = in_range(redirected(ids, self._rows) if self._redirects else ids, self._rows)
+            self._keep(rows, self._read(rows))
+        else:
+            self._read_new(ids)
         return 0
 
     def queue(self, ids: Tensor, values: Tensor | None = None) -> int:
         """Hold a value for every id: asking which are new would stall an accelerator."""
-        ids = ids.to(torch.int64, copy=True)
+        ids = (redirected(ids, self._rows) if self._redirects else ids).to(torch.int64, copy=True)
         values = self._read(ids.clamp(0, self._rows - 1)) if values is None else values
         self._waiting.append((ids, values))
         return ids.nbytes + values.nbytes
@@ -71,32 +70,36 @@ class FirstValues:
         """
         store = self.store
         if store is not None and store.level and store.size << store.level >= self._rows // 8:
-            self._keep(torch.arange(self._rows, device=store.device), None)
+            sample = where_sampled(torch.arange(self._rows, device=store.device), store.level)
+            store.reserve(len(sample))
+            self._read_new(sample)
             self.is_complete = True
 
-    def _keep(self, rows: Tensor, values: Tensor | None) -> None:
-        if self.store is None:
-            self.store = self._new_store(
-                self._read(rows[:0]) if values is None else values[:0].clone()
-            )
-        store = self.store
+    def _read_new(self, ids: Tensor) -> None:
+        store = self.store = self.store or self._new_store(self._read(ids[:0].long()))
+        device = store.device
+        for added in store.claim(ids, self._redirects):
+            if added.stop > added.start:
+                device = self._put(store, added, self._read(store.whole("row")[added]))
+        store.move(device)
+
+    def _keep(self, rows: Tensor, values: Tensor) -> None:
+        store = self.store = self.store or self._new_store(values[:0].clone())
         slots, arrivals, added = store.admit(rows.to(store.device))
-        into: Tensor | slice = added
         if self._last:
-            into, values = slots, self._read(rows) if values is None else values
-        elif not len(arrivals):
-            return
-        elif values is None:
-            values = self._read(store["row"][added])
-        else:
+            store.move(self._put(store, slots, values))
+        elif len(arrivals):
             firsts = arrivals.new_zeros(added.stop - added.start).scatter_reduce_(
                 0, slots[arrivals].long() - added.start, arrivals, "amin", include_self=False
             )
-            values = values[firsts.to(values.device)]
+            store.move(self._put(store, added, values[firsts.to(values.device)]))
+
+    def _put(self, store: RowStore, slots: Tensor | slice, values: Tensor) -> torch.device:
+        """Returns where the table now is."""
         store.widen("value", values.dtype)
-        column = store["value"]
-        column[into] = values.to(column)
-        store.move(values.device)
+        column = store.whole("value")
+        column[slots] = values.to(column)
+        return values.device
 
     def get(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The positions in `rows` that have a first value, and those values."""
@@ -104,7 +107,7 @@ class FirstValues:
             return rows[:0], self._read(rows[:0])
         slots = self.store.find(rows.to(self.store.device))
         held = where(slots >= 0)
-        return held.to(rows.device), self.store["value"].index_select(0, slots[held])
+        return held.to(rows.device), take_rows(self.store["value"], take(slots, held))
 
 
 class WholeCopy:
@@ -125,7 +128,7 @@ class WholeCopy:
             return rows[:0], self._table.read(rows[:0])
         self.values = self.values.to(self._table.parts()[0].device)
         every = torch.arange(len(rows), device=rows.device)
-        return every, self.values.index_select(0, rows.to(self.values.device))
+        return every, take_rows(self.values, rows)
 
 
 def distances(table: Table, origin: FirstValues | WholeCopy, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,11 +54,10 @@ class Budget:
 
     def make_room(self, asker: RowStore, more: int) -> None:
         """Thin stores until `more` bytes fit, or `asker` was thinned. Drift gives way first."""
-        while True:
-            sizes = {store: store.nbytes for store in (*self.baselines, *self.counts)}
+        stores = (*self.baselines, *self.counts)
+        while sum(store.nbytes for store in stores) + more > self._room:
+            sizes = {store: store.nbytes for store in stores}
             sizes[asker] += more
-            if sum(sizes.values()) <= self._room:
-                return
             drift_first = sum(sizes[store] for store in self.baselines) > self._room // 8
             pools = (self.baselines, self.counts) if drift_first else (self.counts, self.baselines)
             for pool in pools:

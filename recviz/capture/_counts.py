@@ -6,14 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recviz._hashing import in_sample
+from recviz import _native
 from recviz.capture._adapters._base import Table
+from recviz.capture._arrays import (
+    bounds,
+    run_sums,
+    sort,
+    spread,
+    take,
+    tally,
+    top,
+    where,
+    where_sampled,
+)
 from recviz.capture._budget import Budget
-from recviz.capture._log import Pieces, spread
-from recviz.capture._rows import RowStore, sort, take, where
+from recviz.capture._log import Pieces, by_step
+from recviz.capture._rows import RowStore
 from recviz.capture._samples import TraceSampler, TrailSampler
 from recviz.run._record import heat_shift
 
+# The most rows that `hottest` is usually asked for.
+_HOTTEST = 100
 _COLUMNS = {
     "count": torch.int64,
     "eval_count": torch.int64,
@@ -41,13 +54,10 @@ class Heat:
             self._cells = np.pad(self._cells, ((0, missing), (0, 0)))
         return self._cells
 
-    def add(self, rows: Tensor, steps: Tensor, first: int, last: int) -> None:
-        cells = self.cover(last + 1)[first >> self.step_shift : (last >> self.step_shift) + 1]
-        index = (rows >> self.row_shift).int()
-        if len(cells) > 1:
-            column = (steps >> self.step_shift).sub_(first >> self.step_shift)
-            index.add_(column, alpha=cells.shape[1])
-        cells += torch.bincount(index, minlength=cells.size).cpu().numpy().reshape(cells.shape)
+    def add(self, rows: Tensor, pieces: Pieces) -> None:
+        cells, columns = self.cover(int(pieces.steps[-1]) + 1), pieces.steps >> self.step_shift
+        starts = (columns - columns[0]).astype(np.int64) * cells.shape[1]
+        tally(cells[columns[0] : columns[-1] + 1], rows, pieces.sizes, starts, self.row_shift)
 
 
 class TableCounts:
@@ -67,43 +77,29 @@ class TableCounts:
         self.panel = self.store["row"]
         self.panel_level = 0
         self._panel_size = panel_size
+        self._bar = 0
 
     def add(self, parts: list[Pieces]) -> None:
-        tensors = [ids for part in parts for ids in part.ids]
-        device = tensors[-1].device  # Ids are where the table is, also after the model moved.
-        if len(parts) > 1:
-            tensors = [ids.to(device) for ids in tensors]
-        pieces = Pieces(tensors, *(np.concatenate([p[i] for p in parts]) for i in range(1, 5)))
-        rows = torch.cat(tensors).long()
+        every_piece = pieces = by_step(parts)
+        every_id = rows = torch.cat(pieces.ids).long()
         if not len(rows):
             return
-        every_id, settled = rows, self.store.size
-        steps = spread(pieces.steps, pieces.sizes, device)
-        training: Tensor | bool = bool(pieces.training[0])
-        if (pieces.training != training).any():
-            training = spread(pieces.training, pieces.sizes, device)
-        low, high = rows.aminmax()
-        if int(low) < 0 or int(high) >= self._table.held:
-            valid = where((rows >= 0) & (rows < self._table.held))
-            self.out_of_range += len(rows) - len(valid)
-            rows, steps, training = _select(valid, rows, steps, training)
+        low, high = bounds(rows)
+        if low < 0 or high >= self._table.held:
+            valid = (rows >= 0) & (rows < self._table.held)
+            sizes = run_sums(valid.long(), torch.as_tensor(pieces.sizes, device=rows.device))
+            rows, pieces = rows[valid], pieces._replace(sizes=sizes.cpu().numpy())
+            self.out_of_range += len(every_id) - len(rows)
         self.lookups += len(rows)
-        trained = int(training.sum()) if isinstance(training, Tensor) else training * len(rows)
-        self.eval_lookups += len(rows) - trained
+        self.eval_lookups += int(pieces.sizes[~pieces.training].sum())
         offset = self._table.first_row
-        first, last = int(pieces.steps.min()), int(pieces.steps.max())
         global_rows = rows + offset if offset else rows
-        self.heat.add(global_rows, steps, first, last)
-        if isinstance(training, Tensor):
-            for mode in (True, False):
-                chosen = where(training == mode)
-                self._count(take(rows, chosen), take(steps, chosen), first, last, mode, settled)
-        else:
-            self._count(rows, steps, first, last, training, settled)
-        in_order = bool((np.diff(pieces.steps) >= 0).all())
+        self.heat.add(global_rows, pieces)
+        self.store.move(rows.device)
+        (self._count_in_turn if _native.serves(rows) else self._count_sorted)(rows, pieces)
         touched = self.store.size << self.store.level
-        self.trail.add(every_id, pieces, touched)
-        self.trace.add(global_rows, steps, in_order, touched)
+        self.trail.add(every_id, every_piece, touched)
+        self.trace.add(global_rows, pieces, touched)
 
     def totals(self) -> Tensor:
         """Lookups in both modes, by slot."""
@@ -113,6 +109,17 @@ class TableCounts:
             else self.store["count"]
         )
 
+    def hottest(self, totals: Tensor, most: int) -> Tensor:
+        """The slots with the largest `totals`; among equals, those of the lowest rows."""
+        # Counts only rise, so the last answer's bar still leaves enough rows, unless some went.
+        slots = where(totals >= self._bar)
+        if len(slots) < min(most, len(totals)):
+            slots = torch.arange(len(totals), device=totals.device)
+        own = take(totals, slots)
+        if len(own) > 2 * _HOTTEST:
+            self._bar = int(own.topk(_HOTTEST, sorted=False).values.min())
+        return take(slots, top(own, take(self.store["row"], slots), most))
+
     def column(self, values: Tensor, rows: Tensor, absent: int) -> Tensor:
         """For each local row, its entry in `values`, which is by slot."""
         slots = self.store.find(rows.to(self.store.device))
@@ -120,7 +127,25 @@ class TableCounts:
             return torch.full_like(slots, absent, dtype=values.dtype)
         return take(values, slots.clamp(min=0)).masked_fill_(slots < 0, absent)
 
-    def _count(
+    def _count_in_turn(self, rows: Tensor, pieces: Pieces) -> None:
+        store, runs = self.store, (rows, len(rows), pieces.sizes, pieces.steps, pieces.training)
+        for added in store.fill(
+            len(rows), lambda *start: _native.count(*start, *runs, *map(store.whole, _COLUMNS))
+        ):
+            self._enlist(store["row"][added])
+
+    def _count_sorted(self, rows: Tensor, pieces: Pieces) -> None:
+        steps, settled = spread(pieces.steps, pieces.sizes, rows.device), self.store.size
+        first, last = int(pieces.steps[0]), int(pieces.steps[-1])
+        modes = np.unique(pieces.training).tolist()
+        for mode in modes:
+            own = rows, steps
+            if len(modes) > 1:
+                chosen = where(spread(pieces.training == mode, pieces.sizes, rows.device))
+                own = take(rows, chosen), take(steps, chosen)
+            self._count_mode(*own, first, last, mode, settled)
+
+    def _count_mode(
         self, rows: Tensor, steps: Tensor, first: int, last: int, training: bool, settled: int
     ) -> None:
         """One sort by row and step leaves a single update for each row, where a cache miss costs
@@ -138,7 +163,6 @@ class TableCounts:
         starts, ends = edges[:-1], edges[1:]
 
         store = self.store
-        store.move(rows.device)
         slots, _, added = store.admit(take(ranked, starts).long(), distinct=True)
         store["first_step"][added] = last
         self._enlist(store["row"][added])
@@ -161,18 +185,8 @@ class TableCounts:
 
     def _enlist(self, fresh: Tensor) -> None:
         if self.panel_level:
-            fresh = fresh[in_sample(fresh, self.panel_level)]
+            fresh = take(fresh, where_sampled(fresh, self.panel_level))
         self.panel = torch.cat([self.panel.to(fresh.device), fresh])
         while len(self.panel) > self._panel_size or self.panel_level < self.store.level:
             self.panel_level += 1
-            self.panel = self.panel[in_sample(self.panel, self.panel_level)]
-
-
-def _select(
-    chosen: Tensor, rows: Tensor, steps: Tensor, training: Tensor | bool
-) -> tuple[Tensor, Tensor, Tensor | bool]:
-    return (
-        rows[chosen],
-        steps[chosen],
-        training[chosen] if isinstance(training, Tensor) else training,
-    )
+            self.panel = take(self.panel, where_sampled(self.panel, self.panel_level))

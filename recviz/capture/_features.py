@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from recviz import _native
 from recviz._hashing import mix
 from recviz.capture._adapters._base import Route, Table
-from recviz.capture._log import Batches, segment_sums, spread
-from recviz.capture._rows import sort, where
+from recviz.capture._arrays import run_sums, sort, spread, tally
+from recviz.capture._log import Batches
 from recviz.run._record import FeatureRecord, Strays
 
 # Above this many (key, length) cells, sorting the bags is cheaper than a dense histogram.
@@ -54,19 +55,16 @@ class FeatureStats:
 def _length_histograms(batches: Batches) -> list[dict[int, int]]:
     calls, keys = batches.strides.shape
     histograms: list[dict[int, int]] = [{} for _ in range(keys)]
-    cells = batches.lengths
-    if not len(cells):
-        return histograms
-    span = int(cells.max()) + 1
-    if keys > 1:
-        starts = np.tile(np.arange(keys) * span, calls)
-        cells = cells + spread(starts, batches.strides.ravel(), batches.device)
+    span, strides = batches.longest + 1, batches.strides.ravel()
+    starts = np.tile(np.arange(keys) * span, calls)
     if keys * span <= _DENSE_CELLS:
-        bags = torch.bincount(cells)
-        cells = where(bags)
-        bags = bags[cells]
+        dense = np.zeros(keys * span, np.int64)
+        tally(dense, batches.lengths, strides, starts)
+        cells: Any = np.flatnonzero(dense)
+        bags = dense[cells]
     else:
-        cells, bags = torch.unique_consecutive(sort(cells), return_counts=True)
+        cells = sort(batches.lengths + spread(starts, strides, batches.device))
+        cells, bags = torch.unique_consecutive(cells, return_counts=True)
     for cell, times in zip(cells.tolist(), bags.tolist(), strict=True):
         histograms[cell // span][cell % span] = times
     return histograms
@@ -93,12 +91,17 @@ def _distinct_bags(batches: Batches, calls: list[int]) -> np.ndarray:
             for ids, w in ((batches.ids[call], batches.weights[call]) for call in calls)
         ]
         values = values + mix(torch.cat(weights).view(torch.int64))
+    if _native.serves(values):
+        hashes, found = torch.empty_like(lengths), strides.copy()
+        _native.run_hashes(values, lengths, len(lengths), _POSITION, hashes)
+        _native.firsts(hashes, found, found.size, torch.empty_like(hashes))
+        return found
     if len(values) == len(lengths) and bool((lengths == 1).all()):
         hashes = mix(values)
     else:
         starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths, output_size=len(values))
         positions = torch.arange(len(values), device=device).sub_(starts)
-        hashes = segment_sums(mix(positions.mul_(_POSITION).add_(values)), lengths)
+        hashes = run_sums(mix(positions.mul_(_POSITION).add_(values)), lengths)
     # The number of the bag's (call, key) takes the high bits, so one sort groups and orders.
     bits = 63 - strides.size.bit_length()
     groups = spread(np.arange(strides.size) << bits, strides.ravel(), device)

@@ -118,6 +118,14 @@ class Hook:
         elif not torch.compiler.is_exporting():
             _send(self._serial, False, "", None, None, [], False, None, 0)
 
+    @property
+    def __name__(self) -> str:
+        """The first thing that `torch.jit.script` asks of a hook, before compiling its source."""
+        raise AttributeError(
+            "TorchScript cannot compile recviz's hooks. Detach the tracker first, or script "
+            "copy.deepcopy(model), which is not tracked."
+        )
+
     def _read(self, args: Any, extra: Any) -> Call | None:
         return None
 

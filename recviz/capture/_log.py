@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from recviz.capture._adapters._base import Call, Source
+from recviz.capture._arrays import bounds, run_sums, spread
 
 # What Python spends on holding one entry and its tensors.
 _ENTRY_BYTES = 600
@@ -46,6 +47,17 @@ class Pieces(NamedTuple):
     steps: np.ndarray
     training: np.ndarray
     serials: np.ndarray
+
+
+def by_step(parts: Sequence[Pieces]) -> Pieces:
+    """Several keys' pieces as one, in order of their steps, and on the device of the last."""
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [ids for part in parts for ids in part.ids]
+    arrays = [np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]]
+    order = np.concatenate([part.steps for part in parts]).argsort(kind="stable")
+    device = tensors[order[-1]].device  # Ids are where the table is, also after the model moved.
+    return Pieces([tensors[i].to(device) for i in order], *(array[order] for array in arrays))
 
 
 class Log:
@@ -98,22 +110,6 @@ class Log:
         return [(key[0], group) for key, group in groups.items() if not group[0].ids.is_meta]
 
 
-def spread(values: np.ndarray, times: np.ndarray, device: torch.device) -> Tensor:
-    """`np.repeat`, made on `device`."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.repeat(values, times))
-    return torch.as_tensor(values, device=device).repeat_interleave(
-        torch.as_tensor(times, device=device), output_size=int(times.sum())
-    )
-
-
-def segment_sums(values: Tensor, lengths: Tensor) -> Tensor:
-    """The int64 sums of consecutive runs of `values`; overflow wraps."""
-    running = torch.nn.functional.pad(values.cumsum(0), (1, 0))
-    ends = running.index_select(0, lengths.cumsum(0))
-    return ends.diff(prepend=ends.new_zeros(1))
-
-
 class Malformed(Exception):
     """A batch whose offsets or lengths do not fit its ids."""
 
@@ -121,7 +117,8 @@ class Malformed(Exception):
 class Batches:
     """Calls of one source that have the same keys, with their padding removed.
 
-    `strides` and `sizes` are [calls, keys]; `lengths` runs through every bag in that order.
+    `strides` and `sizes` are [calls, keys]; `lengths` runs through every bag in that order, and
+    none exceeds `longest`.
     """
 
     def __init__(self, entries: list[Entry], padding: int | None) -> None:
@@ -135,6 +132,7 @@ class Batches:
             bags = self.strides[:, 0]
             self.lengths = spread(given // bags.clip(min=1), bags, self.device)
             self.sizes = given[:, None]
+            self.longest = int((given // bags.clip(min=1)).max())
         else:
             self._read_lengths(given)
         self.padded = 0
@@ -147,7 +145,8 @@ class Batches:
 
     def _read_lengths(self, given: np.ndarray) -> None:
         self.lengths = torch.cat([e.lengths for e in self.entries if e.lengths is not None]).long()
-        if len(self.lengths) != self.strides.sum() or bool((self.lengths < 0).any()):
+        shortest, self.longest = bounds(self.lengths)
+        if len(self.lengths) != self.strides.sum() or shortest < 0 or self.longest > given.max():
             raise Malformed
         self.sizes = self._per_key(self.lengths)
         used = self.sizes.sum(axis=1)
@@ -158,7 +157,7 @@ class Batches:
 
     def _per_key(self, lengths: Tensor) -> np.ndarray:
         strides = torch.as_tensor(self.strides.ravel(), device=self.device)
-        return segment_sums(lengths, strides).cpu().numpy().reshape(self.strides.shape)
+        return run_sums(lengths, strides).cpu().numpy().reshape(self.strides.shape)
 
     def _strip(self, padding: int) -> None:
         ids = torch.cat(self.ids)
@@ -167,7 +166,7 @@ class Batches:
             weights = self.weights[call]
             if weights is not None:
                 self.weights[call] = weights[: len(mask)][mask]
-        self.lengths = segment_sums(real, self.lengths)
+        self.lengths = run_sums(real.long(), self.lengths)
         self.sizes = self._per_key(self.lengths)
         self.ids = list(ids[real].split(self.sizes.sum(axis=1).tolist()))
         self.padded = len(ids) - int(self.sizes.sum())
@@ -179,4 +178,4 @@ class Batches:
                 self._split = list(map(Tensor.split_with_sizes, ids, self.sizes.tolist()))
             ids = [by_key[position] for by_key in self._split]
         serials = self._serials * self.sizes.shape[1] + position
-        return Pieces(ids, self.sizes[:, position], self.steps, self.training, serials)
+        return Pieces(ids, self.sizes[:, position].copy(), self.steps, self.training, serials)

@@ -53,7 +53,7 @@ class Marks:
             return
         counts, store = self._counts, self._counts.store
         totals = counts.totals()
-        hottest = store["row"][totals.topk(min(_HOTTEST, store.size)).indices].cpu().numpy()
+        hottest = store["row"][counts.hottest(totals, _HOTTEST)].cpu().numpy()
         groups = {
             TYPICAL: counts.panel.cpu().numpy(),
             FOLLOWED: np.union1d(hottest, self.watched),

@@ -2,50 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recviz._hashing import SPREAD, in_sample
+from recviz import _native
+from recviz._hashing import SPREAD
+from recviz.capture._arrays import bounds, sort, take, take_rows, where, where_sampled, zeros
 
 _ABSENT = -1
-_UNSAMPLED = -2
 _LEAST_CAPACITY = 256
 
 
-# On the CPU, numpy does these several times faster than torch.
+def in_range(ids: Tensor, rows: int) -> Tensor:
+    """The ids within [0, rows), as int64."""
+    low, high = bounds(ids)
+    return (ids[(ids >= 0) & (ids < rows)] if low < 0 or high >= rows else ids).long()
 
 
-def where(mask: Tensor) -> Tensor:
-    return (
-        torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.nonzero().squeeze(1)
-    )
-
-
-def take(values: Tensor, positions: Tensor) -> Tensor:
-    """`values[positions]`, for one-dimensional integers."""
-    if values.is_cpu:
-        return torch.from_numpy(values.numpy().take(positions.numpy()))
-    return values.index_select(0, positions)
-
-
-def zeros(like: Tensor, length: int) -> Tensor:
-    """`length` zero entries of the same kind. numpy asks for huge pages, and touches none."""
-    shape = torch.Size((length, *like.shape[1:]))
-    if not like.is_cpu or not shape.numel():
-        return like.new_zeros(shape)
-    return (
-        torch.from_numpy(np.zeros(shape.numel() * like.element_size(), np.uint8))
-        .view(like.dtype)
-        .view(shape)
-    )
-
-
-def sort(values: Tensor) -> Tensor:
-    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+def redirected(ids: Tensor, rows: int) -> Tensor:
+    """The rows that a fused kernel reaches: it sends every id out of range to row 0."""
+    return ids.masked_fill(ids >= rows, 0).clamp_(min=0)
 
 
 class Admitted(NamedTuple):
@@ -71,6 +51,7 @@ class RowStore:
         columns: dict[str, Tensor],
         direct_rows: int,
         make_room: Callable[[RowStore, int], None] | None = None,
+        growth: float = 1.5,
     ) -> None:
         """`columns` holds an empty tensor of each column's dtype, trailing shape and device."""
         self.size = 0
@@ -78,10 +59,12 @@ class RowStore:
         self._table_rows = rows
         self._direct_rows = direct_rows
         self._make_room = make_room
+        self._growth = growth
         device = next(iter(columns.values())).device
         self._columns = {"row": torch.empty(0, dtype=torch.int64, device=device), **columns}
         self._map = torch.full((2,), _ABSENT, dtype=torch.int32, device=device)
         self._direct = False
+        self._measure()
 
     def __getitem__(self, column: str) -> Tensor:
         """A view of a column's filled slots. The column `row` says which row each slot is."""
@@ -91,24 +74,46 @@ class RowStore:
     def device(self) -> torch.device:
         return self._map.device
 
-    @property
-    def nbytes(self) -> int:
-        return self._map.nbytes + sum(column.nbytes for column in self._columns.values())
+    def whole(self, column: str) -> Tensor:
+        """A column with its empty slots, for a compiled loop to fill."""
+        return self._columns[column]
+
+    def _measure(self) -> None:
+        """Must follow every change of the tensors that are held."""
+        self.nbytes = self._map.nbytes + sum(column.nbytes for column in self._columns.values())
+        self._compiled: np.ndarray | None = None
+
+    def _for_loops(self) -> np.ndarray:
+        """The `Store` of `loops.c`."""
+        if self._compiled is None:
+            rows, bits = self._columns["row"], len(self._map).bit_length() - 1
+            shape = [0, len(rows), self.level, self._table_rows, 0 if self._direct else bits]
+            places = [_native.address(self._map, 4), _native.address(rows, 8)]
+            self._compiled = np.array(shape + places, np.int64)
+        self._compiled[0] = self.size
+        return self._compiled
 
     def move(self, device: torch.device) -> None:
         if device != self.device:
             self._map = self._map.to(device)
             self._columns = {name: column.to(device) for name, column in self._columns.items()}
+            self._measure()
 
     def widen(self, column: str, dtype: torch.dtype) -> None:
         """Let `column` hold values of `dtype` without rounding."""
         held = self._columns[column]
-        self._columns[column] = held.to(torch.promote_types(held.dtype, dtype))
+        if dtype != held.dtype:
+            self._columns[column] = held.to(torch.promote_types(held.dtype, dtype))
+            self._measure()
 
     def find(self, rows: Tensor) -> Tensor:
         """The int32 slot of each of the int64 `rows`, which are in range; negative if not held."""
+        if _native.serves(self._map):
+            slots = self._map.new_empty(len(rows))
+            _native.find(self._for_loops(), rows.contiguous(), len(rows), slots)
+            return slots
         if self._direct:
-            return take(self._map, rows)
+            return self._map.index_select(0, rows)
         at = self._home(rows)
         slots = self._map.index_select(0, at)
         held = self._columns["row"]
@@ -125,11 +130,11 @@ class RowStore:
         while True:
             level, slots = self.level, self.find(rows)
             arrivals = where(slots == _ABSENT)
-            if level and not self._direct:
-                arrivals = arrivals[in_sample(rows[arrivals], level)]
+            if level:
+                arrivals = take(arrivals, where_sampled(rows.index_select(0, arrivals), level))
             if not len(arrivals):
                 return Admitted(slots, arrivals, slice(self.size, self.size))
-            arriving = take(rows, arrivals)
+            arriving = rows.index_select(0, arrivals)
             fresh = arriving if distinct else self._distinct(arriving)
             self.reserve(self.size + len(fresh))
             if level == self.level:
@@ -141,11 +146,36 @@ class RowStore:
         slots.index_copy_(0, arrivals, self.find(arriving))
         return Admitted(slots, arrivals, added)
 
+    def claim(self, ids: Tensor, redirects: bool = False) -> Iterator[slice]:
+        """Admit `ids`, yielding the slots added, which last only until the next are yielded.
+
+        An id out of range is left out, or if the table `redirects`, stands for row 0.
+        """
+        if _native.serves(ids) and _native.serves(self._map):
+            ids = ids.long().contiguous()
+            count, stray = len(ids), 0 if redirects else -1
+            yield from self.fill(count, lambda *start: _native.claim(*start, ids, count, stray))
+            return
+        ids = redirected(ids, self._table_rows) if redirects else ids
+        yield self.admit(in_range(ids, self._table_rows).to(self.device)).added
+
+    def fill(self, count: int, loop: Callable[[np.ndarray, int], int]) -> Iterator[slice]:
+        """Run a compiled `loop(store, start)` over `count` ids, growing whenever it stops short."""
+        done = 0
+        while True:
+            store, before = self._for_loops(), self.size
+            done = loop(store, done)
+            self.size = int(store[0])
+            yield slice(before, self.size)
+            if done == count:
+                return
+            self.reserve(self.size + 1)
+
     def thin(self) -> None:
         """Halve the share of rows that are kept."""
         self.level += 1
-        kept = where(in_sample(self["row"], self.level))
-        self._columns = {name: self[name].index_select(0, kept) for name in self._columns}
+        kept = where_sampled(self["row"], self.level)
+        self._columns = {name: take_rows(column, kept) for name, column in self._columns.items()}
         self.size = len(kept)
         self._index()
 
@@ -167,7 +197,10 @@ class RowStore:
         capacity = len(self._columns["row"])
         if size <= capacity:
             return
-        capacity = min(self._table_rows, max(size, capacity + capacity // 2, _LEAST_CAPACITY))
+        # A sample holds within a few percent of its share of the table's rows.
+        likely = (self._table_rows >> self.level) * 33 // 32
+        wanted = max(size, int(capacity * self._growth), _LEAST_CAPACITY)
+        capacity = min(wanted, self._table_rows, likely if size <= likely else wanted)
         if self._make_room is not None:
             level = self.level
             slot_bytes = sum(c.element_size() * c.shape[1:].numel() for c in self._columns.values())
@@ -180,6 +213,7 @@ class RowStore:
             grown = zeros(column, capacity)
             grown[: self.size] = column[: self.size]
             self._columns[name] = grown
+            self._measure()
         size = self._map_size(capacity)
         if (size, size == self._table_rows) != (len(self._map), self._direct):
             self._index()
@@ -187,11 +221,8 @@ class RowStore:
     def _index(self) -> None:
         size = self._map_size(len(self._columns["row"]))
         self._direct = size == self._table_rows
-        self._map = torch.full((size,), _ABSENT, dtype=torch.int32, device=self.device)
-        if self._direct and self.level:
-            # Marked once, so that lookups of rows outside the sample need no hashing.
-            every_row = torch.arange(size, device=self.device)
-            self._map.masked_fill_(~in_sample(every_row, self.level), _UNSAMPLED)
+        self._map = zeros(self._map, size).fill_(_ABSENT)
+        self._measure()
         self._enter(slice(0, self.size))
 
     def _home(self, rows: Tensor) -> Tensor:
@@ -199,6 +230,9 @@ class RowStore:
         return ((rows * SPREAD) >> (64 - bits)).bitwise_and_(len(self._map) - 1)
 
     def _enter(self, span: slice) -> None:
+        if _native.serves(self._map):
+            _native.enter(self._for_loops(), span.start)
+            return
         rows = self._columns["row"][span]
         slots = torch.arange(span.start, span.stop, dtype=torch.int32, device=self.device)
         if self._direct:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recviz._hashing import in_trace, previous_of
+from recviz import _native
+from recviz._hashing import in_trace
+from recviz._reuse import previous_of, reuse_distances
+from recviz.capture._arrays import spread, take, where
 from recviz.capture._log import Pieces
-from recviz.capture._rows import take, where
 from recviz.run._record import Trace
 
 _MOST_CHUNKS = 64
@@ -63,33 +65,43 @@ class TrailSampler:
         )
 
 
+def _traced(rows: Tensor, pieces: Pieces, level: int) -> tuple[np.ndarray, np.ndarray]:
+    """Steps and rows: each step's distinct rows that are `in_trace`, in order of first lookup."""
+    if _native.serves(rows):
+        starts = np.flatnonzero(np.diff(pieces.steps, prepend=-1))
+        sizes, kept = np.add.reduceat(pieces.sizes, starts), np.empty(len(rows), np.int64)
+        if level:
+            _native.traced(rows, sizes, len(sizes), level, kept)
+        count = _native.firsts(kept if level else rows, sizes, len(sizes), kept)
+        return pieces.steps[starts].repeat(sizes), kept[:count].copy()
+    steps = spread(pieces.steps, pieces.sizes, rows.device)
+    if level:
+        chosen = where(in_trace(rows, level))
+        rows, steps = take(rows, chosen), take(steps, chosen)
+    own_rows, own_steps = rows.cpu().numpy(), steps.cpu().numpy()
+    previous = previous_of(own_rows)
+    first = (previous < 0) | (own_steps.take(previous) != own_steps)
+    return own_steps[first], own_rows[first]
+
+
 class TraceSampler:
     """Keeps a Trace of at most `size` entries: first by following fewer rows, then fewer steps."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._level = 0
+        self._level = self._joined_level = 0
         self._first_step = 0
         self._held = 0
         self._reuse: dict[int, float] = {}
         self._times_forgotten = 0
         self._chunks = [(np.zeros(0, np.int32), np.zeros(0, np.int64))]
 
-    def add(self, rows: Tensor, steps: Tensor, in_order: bool, touched: int) -> None:
+    def add(self, rows: Tensor, pieces: Pieces, touched: int) -> None:
         """`rows` are global, and `touched` is how many distinct ones the table has had."""
         level = self._level
         while touched >> self._level > min(self._size // 16, _MOST_ROWS):
             self._level += 1
-        if self._level:
-            chosen = where(in_trace(rows, self._level))
-            rows, steps = take(rows, chosen), take(steps, chosen)
-        own_rows, own_steps = rows.cpu().numpy(), steps.cpu().numpy()
-        if not in_order:
-            order = own_steps.argsort(kind="stable")
-            own_rows, own_steps = own_rows[order], own_steps[order]
-        previous = previous_of(own_rows)
-        first = (previous < 0) | (own_steps.take(previous) != own_steps)
-        self._chunks.append((own_steps[first], own_rows[first]))
+        self._chunks.append(_traced(rows, pieces, self._level))
         self._held += len(self._chunks[-1][0])
         if level != self._level or len(self._chunks) > _MOST_CHUNKS:
             self._join()
@@ -104,10 +116,11 @@ class TraceSampler:
                 self._forget_before(middle)
 
     def _join(self) -> tuple[np.ndarray, np.ndarray]:
-        steps, rows = map(np.concatenate, zip(*self._chunks, strict=True))
-        if self._level:
-            kept = in_trace(rows, self._level)
-            steps, rows = steps[kept], rows[kept]
+        chunks = self._chunks
+        steps, rows = map(np.concatenate, zip(*chunks, strict=True)) if chunks[1:] else chunks[0]
+        if self._level > self._joined_level:
+            kept = np.flatnonzero(in_trace(rows, self._level))
+            steps, rows, self._joined_level = steps.take(kept), rows.take(kept), self._level
         self._chunks, self._held = [(steps, rows)], len(rows)
         return steps, rows
 
@@ -129,14 +142,14 @@ class TraceSampler:
         wanted = max(_FIRST_QUERIES // self._times_forgotten, len(again) // _QUERY_EVERY)
         count = min(wanted + 1, len(again))
         chosen = again[((np.arange(count) + 0.5) * len(again) / max(count, 1)).astype(int)]
-        for at, last in zip(chosen.tolist(), previous[chosen].tolist(), strict=True):
-            distance = int(np.count_nonzero(previous[last + 1 : at] < last)) * scale + scale // 2
-            spare_bits = max(distance.bit_length() - 7, 0)  # Within 1%, and few distinct values.
-            distance = distance >> spare_bits << spare_bits
-            self._reuse[distance] = self._reuse.get(distance, 0) + len(again) * scale / count
+        distances = reuse_distances(previous, chosen) * scale + scale // 2
+        spare_bits = (np.frexp(distances)[1] - 7).clip(min=0)  # Within 1%, and few distinct values.
+        rounded, times = np.unique(distances >> spare_bits << spare_bits, return_counts=True)
+        for distance, some in zip(rounded.tolist(), times.tolist(), strict=True):
+            self._reuse[distance] = self._reuse.get(distance, 0) + some * len(again) * scale / count
 
     def trace(self) -> Trace:
-        steps, rows = self._chunks[0] if len(self._chunks) == 1 else self._join()
+        steps, rows = self._join()
         reuse = np.array(sorted(self._reuse.items()), dtype=np.float64).reshape(-1, 2)
         distances, lookups = reuse[:, 0].astype(np.int64), reuse[:, 1].copy()
         return Trace(steps, rows, self._level, self._first_step, distances, lookups)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from recviz._names import listing
 from recviz.capture._adapters._base import Table
+from recviz.capture._arrays import sort, top, where
 from recviz.capture._counts import TableCounts
 from recviz.capture._drift import TableDrift, row_bytes
-from recviz.capture._rows import sort, where
 from recviz.capture._state import State
 from recviz.run._record import (
     DriftPoint,
@@ -40,15 +40,6 @@ def _host(values: Tensor) -> np.ndarray:
     return values.cpu().numpy()
 
 
-def _top(values: Tensor, rows: Tensor, most: int) -> Tensor:
-    """The positions of the largest values; among equals, those of the lowest rows."""
-    if len(values) <= most:
-        return torch.arange(len(values), device=values.device)
-    least = values.topk(most).values[-1]
-    above, tied = where(values > least), where(values == least)
-    return torch.cat([above, tied[rows[tied].topk(most - len(above), largest=False).indices]])
-
-
 class _Listing(NamedTuple):
     lines: RowLines
     latest: DriftPoint | None
@@ -67,7 +58,7 @@ def _list_rows(
         panel = store.find(counts.panel)
         watched = store.find(torch.as_tensor(state.marks[table].watched, device=store.device))
         typical = torch.zeros_like(typical).index_fill_(0, panel[panel >= 0].long(), True)
-        special = torch.cat([_top(totals, store["row"], _LIVE_TOP), watched[watched >= 0]])
+        special = torch.cat([counts.hottest(totals, _LIVE_TOP), watched[watched >= 0]])
         listed = typical.index_fill(0, special, True)
         if not every_row:
             slots = where(listed)
@@ -84,7 +75,7 @@ def _list_rows(
     )
     if live_values is not None and every_row:
         moved = torch.where(measured, distance.nan_to_num(nan=torch.inf), -1.0)
-        slots = where(listed.index_fill_(0, _top(moved, store["row"], _LIVE_TOP), True))
+        slots = where(listed.index_fill_(0, top(moved, store["row"], _LIVE_TOP), True))
         distance, measured = distance[slots], measured[slots]
 
     names = ("count", "eval_count", "first_step", "last_step")
@@ -165,7 +156,7 @@ def _table(
         trail=_trail(table, counts, totals),
         trace=counts.trace.trace(),
         probes=marks.probes(),
-        vectors=drift.vectors(sort(store["row"][_top(totals, store["row"], _VECTORS)])),
+        vectors=drift.vectors(sort(store["row"][counts.hottest(totals, _VECTORS)])),
         lines=lines,
         drift=tuple(history if latest is None else [*history, latest]),
         labels=labels,

@@ -7,31 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from recviz._hashing import in_trace, previous_of
+from recviz._hashing import in_trace
+from recviz._reuse import previous_of, reuse_distances
 from recviz.run import _views
 from recviz.run._record import TableRecord
 
 _MOST_SIZES = 1 << 17
-
-
-def _smaller_before(values: np.ndarray) -> np.ndarray:
-    """For each of the non-negative values, how many earlier ones are smaller.
-
-    Bit by bit from the top, values are partitioned stably, while each keeps the range of earlier
-    values that agree with it so far. That is O(n log n) in whole-array steps.
-    """
-    count, low = np.zeros((2, len(values)), np.int32)
-    high, zeros = np.arange(len(values), dtype=np.int32), np.zeros(len(values) + 1, np.int32)
-    arranged = values
-    for bit in reversed(range(int(values.max(initial=0)).bit_length())):
-        clear, own = arranged & (1 << bit) == 0, values & (1 << bit) != 0
-        np.cumsum(clear, out=zeros[1:])
-        below, above = zeros.take(low), zeros.take(high)
-        count += (above - below) * own
-        low = np.where(own, zeros[-1] + low - below, below)
-        high = np.where(own, zeros[-1] + high - above, above)
-        arranged = np.concatenate([arranged.compress(clear), arranged.compress(~clear)])
-    return count
 
 
 @dataclass(frozen=True)
@@ -65,11 +46,10 @@ def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | No
     counted = when >= trace.first_step
     if not counted.any():
         return None
-    # The entries since a row's last are of distinct rows if their own last is earlier still.
-    others = _smaller_before(previous + 1) - previous - 1
+    others = reuse_distances(previous, np.flatnonzero(counted & (previous >= 0)))
     # Each traced row stands for `scale` rows, and lies anywhere among them.
     scale = _views.touched(table) / int((previous < 0).sum()) if level else 1.0
-    hits = np.bincount(others[counted & (previous >= 0)], minlength=1).cumsum() * scale
+    hits = np.bincount(others, minlength=1).cumsum() * scale
     sizes = np.append(0, (np.arange(len(hits)) + 0.5) * scale + 0.5)
     hits, total, first_step = np.append(0, hits), counted.sum() * scale, trace.first_step
     if len(trace.reuse_distance):

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from recviz.capture._arrays import take_rows
+
 ID_TYPES = (torch.int64, torch.int32)
 
 
@@ -73,7 +75,7 @@ class Table:
 
     def read(self, rows: Tensor) -> Tensor:
         """A copy of those rows as they are stored."""
-        pieces = [part.index_select(0, rows.to(part.device)) for part in self.parts()]
+        pieces = [take_rows(part, rows) for part in self.parts()]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
     def decode(self, stored: Tensor) -> Tensor:

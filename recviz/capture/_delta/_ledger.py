@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from recviz.capture._adapters._base import Table, Unreadable
+from recviz.capture._arrays import where
 from recviz.capture._delta._modes import TrackingMode, reader
 from recviz.capture._delta._windows import (
     DeltaRows,
@@ -15,11 +16,10 @@ from recviz.capture._delta._windows import (
     ValueWindow,
     distinct,
     merge,
-    redirected,
     select,
 )
 from recviz.capture._guard import world
-from recviz.capture._rows import where
+from recviz.capture._rows import redirected
 
 
 class Ledger:
@@ -34,7 +34,7 @@ class Ledger:
         self._window = (
             IdWindow(table.held, table.redirects)
             if self._read is None
-            else ValueWindow(table.held, self._read, self._last)
+            else ValueWindow(table.held, table.redirects, self._read, self._last)
         )
         # Rows whose update was still to come at the last seal, and their weights then.
         self._watched: tuple[DeltaRows, Tensor | None] | None = None
@@ -51,8 +51,6 @@ class Ledger:
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         """Note a lookup of local `ids`, of which some may be out of range."""
-        if self.table.redirects and self._read is not None:
-            ids = redirected(ids, self.table.held)
         self._window.add(ids, values)
 
     def expect_update(self) -> None:

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from recviz.capture._baseline import FirstValues, in_range
-from recviz.capture._rows import RowStore, sort, where, zeros
+from recviz import _native
+from recviz.capture._arrays import sort, take_rows, where
+from recviz.capture._baseline import FirstValues
+from recviz.capture._rows import RowStore, in_range, redirected
 
-# Up to this many rows, a byte for every row is the cheapest way to note an id.
+# Up to this many rows, a flag for every row is the cheapest way to note an id.
 _BITMAP_ROWS = 1 << 24
-_BUFFER_IDS = 1 << 18
 # Up to this many, a direct map to slots (4 bytes a row) is worth its size from the start.
 _DIRECT_ROWS = 1 << 20
+# Spare slots count towards what is held at a read, which is to stay within 1.5 times its result.
+_GROWTH = 1.3
 # What one table may queue before duplicates are removed, which waits for an accelerator.
 _QUEUE_BYTES = 16 << 20
 
@@ -60,26 +62,17 @@ def distinct(ids: list[Tensor], rows: int) -> Tensor:
     return torch.unique_consecutive(sort(in_range(together, rows)))
 
 
-def redirected(ids: Tensor, rows: int) -> Tensor:
-    """The rows that a fused kernel reaches: it sends every id out of range to row 0."""
-    if ids.is_cpu and (not ids.numel() or 0 <= (own := ids.numpy()).min() <= own.max() < rows):
-        return ids
-    return ids.masked_fill(ids >= rows, 0).clamp_(min=0)
-
-
 class IdWindow:
     """The rows looked up since `take`. Adding never waits for the device until a queue fills."""
 
     def __init__(self, rows: int, redirects: bool) -> None:
         self._rows = rows
         self._redirects = redirects
-        self._seen: Tensor | None = None
+        # Both have a spare last entry, for ids out of range. Compiled loops keep a bit for a row.
+        self._bits: Tensor | None = None
+        self._flags: Tensor | None = None
         self._queue: list[Tensor] = []
         self._queued = 0
-        self._buffer = np.empty(
-            min(rows // 2, _BUFFER_IDS) if rows <= _BITMAP_ROWS else 0, np.int32
-        )
-        self._buffered = 0
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         if self._rows <= _BITMAP_ROWS:
@@ -94,59 +87,51 @@ class IdWindow:
             self._queued = 0
 
     def _note(self, ids: Tensor) -> None:
-        """On the CPU, many steps' ids are marked together, while the bitmap is in the cache."""
-        if not ids.is_cpu:
-            self._bitmap(ids.device).index_fill_(0, ids.long().clamp(-1, self._rows), True)
+        ids = ids.long()
+        if _native.serves(ids):
+            if self._bits is None:
+                self._bits = ids.new_zeros(self._rows // 64 + 1)
+            _native.mark(ids.contiguous(), len(ids), self._rows, self._bits)
             return
-        own = ids.numpy()
-        if self._buffered + len(own) > len(self._buffer):
-            self._flush()
-        end = self._buffered + len(own)
-        if end > len(self._buffer):
-            self._bitmap(ids.device).numpy()[own.clip(-1, self._rows)] = True
-        else:
-            self._buffer[self._buffered : end] = ids.clamp(-1, self._rows).numpy()
-            self._buffered = end
-
-    def _bitmap(self, device: torch.device) -> Tensor:
-        """It has a spare last entry, which both -1 and `rows` name."""
-        seen = self._seen
-        self._seen = (
-            torch.zeros(self._rows + 1, dtype=torch.bool, device=device)
-            if seen is None
-            else seen.to(device)
-        )
-        return self._seen
-
-    def _flush(self) -> None:
-        if self._buffered:
-            self._bitmap(torch.device("cpu")).numpy()[self._buffer[: self._buffered]] = True
-            self._buffered = 0
+        if self._flags is None:
+            self._flags = ids.new_zeros(self._rows + 1, dtype=torch.bool)
+        self._flags = self._flags.to(ids.device).index_fill_(0, ids.clamp(-1, self._rows), True)
 
     def take(self) -> DeltaRows | None:
-        self._flush()
-        seen, queue = self._seen, self._queue
+        bits, flags, queue = self._bits, self._flags, self._queue
         self._queue, self._queued = [], 0
-        if seen is not None:
-            if self._redirects:
-                seen[0] |= seen[-1]
-            ids = where(seen[:-1])
-            seen.zero_()
-            return DeltaRows(ids, None)
-        return DeltaRows(distinct(queue, self._rows), None) if queue else None
+        if queue:
+            return DeltaRows(distinct(queue, self._rows), None)
+        marked = flagged = None
+        if bits is not None:
+            ids = bits.new_empty(_native.unmark(bits, len(bits), None))
+            _native.unmark(bits, len(bits), ids)
+            marked = self._without_spare(ids)
+        if flags is not None:
+            flagged = self._without_spare(where(flags))
+            flags.zero_()
+        return merge(flagged, marked)
+
+    def _without_spare(self, ids: Tensor) -> DeltaRows:
+        if len(ids) and ids[-1] == self._rows:
+            reached_zero = self._redirects and bool(ids[0] != 0)
+            ids = torch.cat([ids.new_zeros(int(reached_zero)), ids[:-1]])
+        return DeltaRows(ids, None)
 
 
 class ValueWindow:
     """The rows looked up since `take`, with what `read` gave at the first or `last` lookup."""
 
-    def __init__(self, rows: int, read: Callable[[Tensor], Tensor], last: bool) -> None:
+    def __init__(
+        self, rows: int, redirects: bool, read: Callable[[Tensor], Tensor], last: bool
+    ) -> None:
         self._rows = rows
-        self._values = FirstValues(rows, read, self._new_store, last)
+        self._values = FirstValues(rows, read, self._new_store, last, redirects)
         self._expected = 0
         self._queued = 0
 
     def _new_store(self, empty: Tensor) -> RowStore:
-        store = RowStore(self._rows, {"value": empty}, _DIRECT_ROWS)
+        store = RowStore(self._rows, {"value": empty}, _DIRECT_ROWS, growth=_GROWTH)
         store.reserve(self._expected)  # Growing would copy every value twice over.
         return store
 
@@ -164,7 +149,4 @@ class ValueWindow:
             return None
         self._expected = store.size + store.size // 16
         ids = sort(store["row"])
-        values = store["value"]
-        return DeltaRows(
-            ids, torch.index_select(values, 0, store.find(ids), out=zeros(values, len(ids)))
-        )
+        return DeltaRows(ids, take_rows(store["value"], store.find(ids)))

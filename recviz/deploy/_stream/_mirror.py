@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from recviz.capture._adapters import discover
+from recviz.capture._arrays import where
 from recviz.capture._delta._modes import TrackingMode
 from recviz.capture._delta._tracker import ModelDeltaTracker
 from recviz.capture._delta._windows import DeltaRows, merge, select
-from recviz.capture._rows import where
 from recviz.deploy._stream._format import StreamError
 from recviz.deploy._stream._shards import Area, Shard
 
