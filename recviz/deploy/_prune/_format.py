@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from recviz._atomic import write_whole
 
 VERSION = 1
 _KEY = "recviz.pruned"
@@ -46,15 +47,7 @@ def write(path: Path, contents: Contents) -> None:
     text = json.dumps({"version": VERSION, "rows": contents.rows})
     data = safetensors.torch.save(tensors, {_KEY: text, "sha256": _digest(text, tensors)})
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".pruned-{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, data, f".pruned-{uuid.uuid4().hex}.tmp")
 
 
 def read(path: Path) -> Contents:

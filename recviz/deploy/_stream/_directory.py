@@ -7,13 +7,13 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from recviz._atomic import write_whole
 from recviz.deploy._stream._format import (
     MEND,
     Header,
@@ -109,16 +109,8 @@ def _link(source: Path, target: Path) -> None:
 def write(directory: Path, update: Update, *, replace: bool = False) -> int:
     """Make the update appear whole or not at all, durably. Returns its size."""
     data, target = encode(update), path_of(directory, update.header.number)
-    temporary = directory / f".{'compact' if replace else 'publish'}-{uuid.uuid4().hex}.tmp"
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        (os.replace if replace else _link)(temporary, target)
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    writer, place = ("compact", None) if replace else ("publish", _link)
+    write_whole(target, data, f".{writer}-{uuid.uuid4().hex}.tmp", place)
     if os.name == "posix":
         descriptor = os.open(directory, os.O_RDONLY)
         try:

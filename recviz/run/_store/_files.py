@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from recviz._atomic import write_whole
 from recviz.run._record import RunRecord
 from recviz.run._store import _frames
 from recviz.run._store._frames import SCHEMAS, Frames, Json
@@ -42,12 +42,7 @@ def _digest(data: bytes) -> str:
 
 
 def _put(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_whole(path, data, f".{path.name}.partial")
 
 
 def _sweep(folder: Path) -> None:
