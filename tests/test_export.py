@@ -11,6 +11,7 @@ import torchrec
 import zoo
 from torch import nn
 from torch.testing import assert_close
+from torch.utils import _pytree as pytree
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.feature_processor_ import (
@@ -231,6 +232,35 @@ def test_any_form_of_batch_is_right_or_an_error(exported_with):
                 unrestored(form(batch))
     with pytest.raises(ValueError, match="needs 'iid', 'seen'"):
         restored(zoo.kjt({"uid": [[1]]}))
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_a_variable_batch_that_looks_ordinary_is_refused(decompose):
+    """Each has six bags, as an ordinary batch of two examples has."""
+
+    def batch(strides, inverse=None):
+        return KeyedJaggedTensor(
+            list(zoo.LIMITS),
+            torch.arange(6),
+            lengths=torch.ones(6, dtype=torch.int32),
+            stride_per_key_per_rank=[[stride] for stride in strides],
+            inverse_indices=inverse and (list(zoo.LIMITS), torch.tensor(inverse)),
+        )
+
+    model = Model(lambda self, inputs: self.s(inputs["batch"]), s=Scorer(bags()))
+    program = export(model, ({"batch": zoo.kjt(EXAMPLE)},))
+    program = program.run_decompositions({}) if decompose else program
+    assert "recviz.deploy.ordinary_batch" in pytree.treespec_dumps(program.call_spec.in_spec)
+    even = {"batch": batch([2, 2, 2])}
+    swapped = {"batch": batch([2, 2, 2], [[0, 1], [1, 0], [0, 1]])}
+    uneven = {"batch": batch([1, 2, 3], [[0, 0, 0], [0, 1, 0], [0, 1, 2]])}
+    for version in (program, reloaded(program)):
+        assert_close(version.module()(even), model(even))
+        for variable in (swapped, uneven, {"batch": batch([1, 2, 3])}):
+            with pytest.raises(ValueError, match="takes ordinary batches, and this one is var"):
+                version.module()(variable)
+        for variable in (swapped, uneven):
+            assert_close(restore(version)(variable), model(variable))
 
 
 def test_a_variable_batch_without_inverse_indices():

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torchrec import KeyedJaggedTensor, KeyedTensor
 
 from recviz._names import listing
@@ -68,6 +68,14 @@ def _no_backward(context: Any, gradient: Tensor) -> None:
 
 _lookup.register_autograd(_no_backward)
 OPERATOR = torch.ops.recviz.embedding_bag_collection.default
+
+
+def configs_in(graph: fx.GraphModule) -> Iterator[str]:
+    """The configuration of each call of the operator, in nested graphs too."""
+    for module in graph.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.find_nodes(op="call_function", target=OPERATOR):
+                yield str(node.args[0])
 
 
 def call_operator(collection: nn.Module, config: str, features: KeyedJaggedTensor) -> KeyedTensor:

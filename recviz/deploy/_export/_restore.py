@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from recviz.deploy._export._config import Config, build, fill, parse
 from recviz.deploy._export._inputs import conform, is_batch
-from recviz.deploy._export._operator import OPERATOR, pool
+from recviz.deploy._export._operator import OPERATOR, configs_in, pool
 
 
 def restore(program: ExportedProgram) -> nn.Module:
@@ -32,7 +31,7 @@ def restore(program: ExportedProgram) -> nn.Module:
             f"restore takes an ExportedProgram, not {type(program).__name__}. "
             "For a file, write restore(torch.export.load(path))."
         )
-    configs = [parse(text) for text in dict.fromkeys(_configs(program.graph_module))]
+    configs = [parse(text) for text in dict.fromkeys(configs_in(program.graph_module))]
     if not configs:
         raise ValueError(
             "The program calls no collection that recviz.deploy.export stored. Export the model "
@@ -146,13 +145,6 @@ def _run(graph: fx.GraphModule, owner: nn.Module, *inputs: Any) -> Any:
     interpreter = _Interpreter(graph)
     interpreter.owner, interpreter.extra_traceback = owner, False
     return interpreter.run(*inputs, enable_io_processing=False)
-
-
-def _configs(graph: fx.GraphModule) -> Iterator[str]:
-    for module in graph.modules():
-        if isinstance(module, fx.GraphModule):
-            for node in module.graph.find_nodes(op="call_function", target=OPERATOR):
-                yield str(node.args[0])
 
 
 def _copy_state(program: ExportedProgram) -> dict[str, Any]:

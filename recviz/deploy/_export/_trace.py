@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
 from recviz.deploy._export._inputs import as_example, is_batch
+from recviz.deploy._export._operator import configs_in
+from recviz.deploy._export._ordinary import refuse_variable_batches
 from recviz.deploy._export._shadow import shadow
 
 
@@ -52,6 +54,8 @@ def export(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     not_one.lift(program)
+    if any(configs_in(program.graph_module)):  # Other programs load without recviz.
+        refuse_variable_batches(program)
     # torch saves these by pickling, and loading a pickled KJT takes weights_only=False.
     program.example_inputs = None
     return program
