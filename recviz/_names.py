@@ -10,7 +10,7 @@ from recviz._errors import UnknownName
 _MOST_LISTED = 8
 
 
-def _suffixes(name: str) -> list[str]:
+def suffixes(name: str) -> list[str]:
     """`a.b` gives `b`, then `a.b`."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
@@ -26,7 +26,7 @@ def listing(names: Iterable[str]) -> str:
 def unknown_table(name: object, known: Iterable[str]) -> UnknownName:
     """The error for a name that matches nothing, with the nearest one that would."""
     known = list(known)
-    owners = {suffix: full for full in known for suffix in _suffixes(full)}
+    owners = {suffix: full for full in known for suffix in suffixes(full)}
     nearest = get_close_matches(str(name), owners, n=1, cutoff=0.5)
     hint = f" Did you mean {owners[nearest[0]]!r}?" if nearest else ""
     return UnknownName(f"No table is named {name!r}.{hint} The tables are {listing(known)}.")
@@ -55,9 +55,9 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     names = list(names)
     users: dict[str, int] = {}
     for name in names:
-        for suffix in _suffixes(name):
+        for suffix in suffixes(name):
             users[suffix] = users.get(suffix, 0) + 1
     return {
-        name: next((s for s in _suffixes(name) if users[s] == 1 and not s.isdigit()), name)
+        name: next((s for s in suffixes(name) if users[s] == 1 and not s.isdigit()), name)
         for name in names
     }

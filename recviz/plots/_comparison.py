@@ -11,7 +11,7 @@ from plotly.subplots import make_subplots
 
 from recviz._names import short_names
 from recviz.plots._charts import BLUE, GREEN, ORANGE, plain
-from recviz.plots._plots import _titled
+from recviz.plots._plots import titled
 
 _MOST_LINES = 30
 # Rows of panels: (column of the frame, axis title, whether it is a share, its flag of exactness).
@@ -107,7 +107,7 @@ def figure(
     result.update_layout(height=sum(heights) + gap + 180)
     exact = tables["exact"].all() and tables["drift_exact"].all() and features["exact"].all()
     cut = max(tables.height, features.height) > _MOST_LINES
-    return _titled(
+    return titled(
         result,
         f"Comparison of {names[0]} with {names[1]}",
         f"The {_MOST_LINES} that differ most are shown." if cut else "",

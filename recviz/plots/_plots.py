@@ -25,7 +25,7 @@ _BUBBLES = 64
 _CACHE_SIZES = 200
 
 
-def _titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
+def titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
     remark = " ".join(filter(None, remarks))
     text = plain(title) + (f"<br><sup>{remark}</sup>" if remark else "")
     return figure.update_layout(title_text=text)
@@ -72,7 +72,7 @@ class Plots:
             customdata=np.stack(hover, axis=-1),
             meta=["" if grid.exact else "≈"],
         )
-        return _titled(
+        return titled(
             figure,
             f"Accessed rows of {self._short[record.name]}",
             "" if record.lookups else "No lookups yet.",
@@ -120,7 +120,7 @@ class Plots:
             height=max(320, 200 + 34 * len(names)),
         )
         sampled = not run.features()["duplication_exact"].all()
-        return _titled(
+        return titled(
             figure,
             "Strides and bag lengths",
             "Bubble area is the share of batches or bags." if names else "No lookups yet.",
@@ -144,7 +144,7 @@ class Plots:
                 figure.add_traces(_one_band(record, plain(self._short[record.name]), colour))
             figure.update_layout(hovermode="closest")
             title, remark = "Drift", "Median, shaded up to the 90th percentile."
-        return _titled(
+        return titled(
             figure,
             title,
             remark if points else "No drift was measured.",
@@ -158,10 +158,10 @@ class Plots:
         curve = _cache.curve(record, self._run.steps)
         figure, title = go.Figure(CHARTS["cache"]), f"LRU cache of {self._short[record.name]}"
         if curve is None:
-            return _titled(figure, title, "No lookups were traced.")
+            return titled(figure, title, "No lookups were traced.")
         sizes, rates = _charts.cache_data(record, curve, _CACHE_SIZES)
         about = "" if curve.exact else "≈"
-        return _titled(
+        return titled(
             figure.update_traces(x=sizes, y=rates, customdata=sizes / record.rows, meta=[about]),
             title,
             "" if curve.exact else "Estimated from a sample of the rows.",
@@ -186,7 +186,7 @@ class Plots:
         ]
         figure.data[1].update(x=flat.now[:, 0], y=flat.now[:, 1], text=text, customdata=flat.row)
         shown = f"Arrows run from start to now. The axes show {flat.explained:.0%} of the variance."
-        return _titled(
+        return titled(
             figure,
             f"Hottest rows of {self._short[record.name]}",
             shown if len(flat.row) else "No row's values were kept.",

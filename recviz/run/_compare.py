@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from recviz._hashing import in_sample
-from recviz._names import _suffixes
+from recviz._names import suffixes
 from recviz.run import _views
 from recviz.run._record import TableRecord
 
@@ -84,7 +84,7 @@ def _owners(tables: Iterable[TableRecord]) -> dict[str, str]:
     users: dict[str, set[str]] = {}
     for table in tables:
         for name in (table.name, *table.aliases):
-            for suffix in _suffixes(name):
+            for suffix in suffixes(name):
                 users.setdefault(suffix, set()).add(table.name)
     return {s: names.pop() for s, names in users.items() if len(names) == 1 and not s.isdigit()}
 

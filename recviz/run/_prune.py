@@ -12,6 +12,7 @@ import polars as pl
 from recviz._names import resolve, short_names
 from recviz._sizes import parse_bytes
 from recviz.run._record import RunRecord, TableRecord
+from recviz.run._text import aligned
 
 Keep = float | int | str
 _RANKINGS = ("count", "recency", "drift")
@@ -91,9 +92,7 @@ class PrunePlan:
         for name, rows, kept, _, saved, _, share in [*frame.rows(), ("", *sums, self.share_served)]:
             served = "-" if share is None else f"{share:.1%}"
             grid.append((names.get(name, "total"), f"{rows:,}", f"{kept:,}", f"{saved:,}", served))
-        first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
-        lines = ("  ".join([n.ljust(first), *map(str.rjust, rest, widths)]) for n, *rest in grid)
-        return "\n".join([f"recviz PrunePlan by {self._by}", *lines])
+        return "\n".join([f"recviz PrunePlan by {self._by}", *aligned(grid)])
 
 
 def _lookups(table: TableRecord) -> np.ndarray:

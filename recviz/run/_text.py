@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from recviz._names import short_names
 from recviz.run import _views
 from recviz.run._findings import findings
+from recviz.run._findings._base import count
 from recviz.run._record import RunRecord, TableRecord
 
 _HEADER = ("table", "rows", "touched", "lookups", "out of range", "skew", "median drift")
@@ -26,17 +29,17 @@ def _cells(table: TableRecord, name: str) -> tuple[str, ...]:
     )
 
 
-def _plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def aligned(grid: Sequence[Sequence[str]]) -> list[str]:
+    """The grid's lines, with the first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid]
 
 
 def summary(kind: str, record: RunRecord) -> str:
     names = short_names(t.name for t in record.tables)
     grid = [_HEADER, *(_cells(t, names[t.name]) for t in record.tables)]
-    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
-    lines = [f"recviz {kind}: {_plural(record.steps, 'step')}, {_plural(len(names), 'table')}"]
-    for name, *numbers in grid:
-        lines.append("  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]))
+    lines = [f"recviz {kind}: {count(record.steps, 'step')}, {count(len(names), 'table')}"]
+    lines += aligned(grid)
     if any(cell.startswith("~") for line in grid for cell in line[1:]):
         lines.append("~ marks an estimate.")
     grave = [finding for finding in findings(record) if finding.severity != "info"]

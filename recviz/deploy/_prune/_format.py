@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import uuid
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from recviz._atomic import write_whole
+from recviz.deploy._digest import digest
 
 VERSION = 1
 _KEY = "recviz.pruned"
@@ -29,14 +28,6 @@ class Contents(NamedTuple):
     rows: dict[str, int]
 
 
-def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for key in sorted(tensors):
-        if tensors[key].numel():
-            digest.update(tensors[key].reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def write(path: Path, contents: Contents) -> None:
     """The file appears whole or not at all. The tensors must be contiguous and unshared."""
     tensors = {
@@ -45,7 +36,7 @@ def write(path: Path, contents: Contents) -> None:
         for name, tensor in getattr(contents, part).items()
     }
     text = json.dumps({"version": VERSION, "rows": contents.rows})
-    data = safetensors.torch.save(tensors, {_KEY: text, "sha256": _digest(text, tensors)})
+    data = safetensors.torch.save(tensors, {_KEY: text, "sha256": digest(text, tensors)})
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, data, f".pruned-{uuid.uuid4().hex}.tmp")
 
@@ -66,7 +57,7 @@ def read(path: Path) -> Contents:
                     f"{VERSION}. Upgrade recviz."
                 )
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-        if _digest(metadata[_KEY], tensors) != metadata["sha256"]:
+        if digest(metadata[_KEY], tensors) != metadata["sha256"]:
             raise ValueError(f"{path} is corrupted: it does not match its SHA-256. {mend}")
         contents = Contents({}, {}, {}, header["rows"])
         parts = {"state": contents.state, "transient": contents.transient, "kept": contents.kept}

@@ -78,8 +78,9 @@ def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str])
         {},
     )
     by_key = {f"{name}.weight": t for t in tables for name in (t.name, *t.aliases)}
+    prefixes = tuple(place.below("") for place in layout.collections)
     for key, table in by_key.items():
-        if table in kept and not any(key.startswith(p.below("")) for p in layout.collections):
+        if table in kept and not key.startswith(prefixes):
             raise ValueError(
                 f"{table.name!r} is not in a collection that `shrink` can make smaller. Keep it "
                 "whole, by giving `prune_plan` a `keep` dict without it."
@@ -87,7 +88,7 @@ def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str])
     rank, ranks = world()
     together = ranks > 1 and any(is_sharded(place.module) for place in layout.collections)
     for key, table in by_key.items():
-        if any(key.startswith(place.below("")) for place in layout.collections):
+        if key.startswith(prefixes):
             rows = kept[table] if table in kept else torch.arange(table.rows)
             if (values := _collect(table, rows, together)) is not None:
                 contents.state[key] = values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,8 @@ from typing import BinaryIO, NamedTuple
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from recviz.deploy._digest import digest
 
 VERSION = 1
 # safetensors' own limit.
@@ -87,13 +88,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _digest(text: str, tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for key in sorted(tensors):
-        digest.update(tensors[key].view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def encode(update: Update) -> bytes:
     header, tensors = update.header, {}
     for name, rows in update.rows.items():
@@ -111,7 +105,7 @@ def encode(update: Update) -> bytes:
     }
     fields = {"version": VERSION, **header._asdict(), "tables": tables}
     text = json.dumps(fields, separators=(",", ":"))
-    return safetensors.torch.save(tensors, {"recviz": text, "sha256": _digest(text, tensors)})
+    return safetensors.torch.save(tensors, {"recviz": text, "sha256": digest(text, tensors)})
 
 
 @contextmanager
@@ -164,7 +158,7 @@ def read_update(path: Path) -> Update:
         header, metadata = _read_start(file, path)
         file.seek(0)
         tensors = safetensors.torch.load(file.read())
-        if _digest(metadata["recviz"], tensors) != metadata["sha256"]:
+        if digest(metadata["recviz"], tensors) != metadata["sha256"]:
             raise ValueError("its contents do not match its SHA-256")
         rows = {}
         for name, (shape, sent, _, _) in header.tables.items():
