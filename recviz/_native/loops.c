@@ -180,6 +180,16 @@ i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows,
     return n;
 }
 
+/* Returns whether every id lies in [0, 2**31), and so was copied exactly. */
+i64 narrow(const i64 *restrict ids, i64 n, i32 *restrict out) {
+    u64 any = 0;
+    for (i64 i = 0; i < n; i++) {
+        any |= ids[i];
+        out[i] = ids[i];
+    }
+    return !(any >> 31);
+}
+
 /* The rest work on consecutive runs of values, whose `sizes` the caller has checked. */
 
 i64 run_sums(const i64 *values, const i64 *sizes, i64 runs, u64 *sums) {

@@ -14,6 +14,7 @@ from recviz._hashing import in_sample
 
 # From this many bytes numpy asks for huge pages, which are far cheaper to touch for the first time.
 _HUGE = 1 << 22
+_WORTH_NARROWING = 4096
 
 
 def where(mask: Tensor) -> Tensor:
@@ -37,31 +38,35 @@ def take(values: Tensor, positions: Tensor) -> Tensor:
     return values.index_select(0, positions)
 
 
-def take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]`, for any tensor, the user's too."""
+def take_rows(values: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    """`values[rows]`, for any tensor, the user's too. `out` must be contiguous."""
     rows = rows.to(values.device)
     packed = values.dim() == 1 or (values.dim() == 2 and values.stride(1) == 1)
     if not (packed and _native.serves(values) and _native.serves(rows) and values.data_ptr()):
-        return values.index_select(0, rows)
-    count, size, shape = len(rows), values.itemsize, values.shape
+        return torch.index_select(values, 0, rows, out=out)
+    count, size, shape = rows.shape[0], values.itemsize, values.shape
     width = size * shape[1:].numel()
-    out = zeros(values, count) if count * width >= _HUGE else values.new_empty((count, *shape[1:]))
+    if out is None and count * width >= _HUGE:
+        out = torch.from_numpy(np.empty((count, width), np.uint8)).view(values.dtype)
+        out = out.view(count, *shape[1:])
+    elif out is None:
+        out = values.new_empty((count, *shape[1:]))
+    elif (out.dtype, out.nbytes) != (values.dtype, count * width):
+        raise ValueError("The rows do not fit the tensor that is to take them.")
     source = values.data_ptr(), shape[0], size * values.stride(0), width
-    if _native.gather(*source, rows.long().contiguous(), count, out.data_ptr()) < count:
+    if _native.gather(*source, rows.long().contiguous(), count, _native.address(out, size)) < count:
         raise IndexError(f"A row is out of range for a table of {shape[0]:,} rows.")
     return out
 
 
-def zeros(like: Tensor, length: int) -> Tensor:
-    """`length` zero entries of the same kind. On the CPU, no page is touched."""
-    shape = torch.Size((length, *like.shape[1:]))
-    if not like.is_cpu or not shape.numel():
-        return like.new_zeros(shape)
-    return (
-        torch.from_numpy(np.zeros(shape.numel() * like.element_size(), np.uint8))
-        .view(like.dtype)
-        .view(shape)
-    )
+def narrowed(ids: Tensor) -> Tensor:
+    """A copy of the ids, in half the bytes where that is quick to prove exact."""
+    count = ids.shape[0]
+    if count >= _WORTH_NARROWING and ids.itemsize == 8 and _native.serves(ids):
+        narrow = ids.new_empty(count, dtype=torch.int32)
+        if _native.narrow(ids.contiguous(), count, narrow):
+            return narrow
+    return ids.clone()
 
 
 def sort(values: Tensor) -> Tensor:

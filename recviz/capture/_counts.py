@@ -51,7 +51,9 @@ class Heat:
                 self._cells = np.add.reduceat(self._cells, range(0, len(self._cells), 2))
         missing = ((steps - 1) >> self.step_shift) + 1 - len(self._cells)
         if missing > 0:
-            self._cells = np.pad(self._cells, ((0, missing), (0, 0)))
+            self._cells = np.vstack(
+                [self._cells, np.zeros((missing, self._cells.shape[1]), np.int64)]
+            )
         return self._cells
 
     def add(self, rows: Tensor, pieces: Pieces) -> None:

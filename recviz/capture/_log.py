@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recviz.capture._adapters._base import Call, Source
-from recviz.capture._arrays import bounds, run_sums, spread
+from recviz.capture._arrays import bounds, narrowed, run_sums, spread
 
 # What Python spends on holding one entry and its tensors.
 _ENTRY_BYTES = 600
@@ -74,16 +74,16 @@ class Log:
         searched = source.describes_features and (
             ids_before < _SEARCH_ALL_IDS or serial % _SEARCH_PERIOD == 0
         )
-        size = ids.numel()
-        nbytes = _ENTRY_BYTES + 8 * size
+        ids = narrowed(ids)
+        size, nbytes = ids.numel(), _ENTRY_BYTES + ids.nbytes
         if lengths is not None:
             lengths = lengths.clone()
-            nbytes += 8 * lengths.numel()
+            nbytes += lengths.nbytes
         if weights is not None:
             weights = weights.detach().flatten().clone() if searched else None
         entry = Entry(
             keys,
-            ids.clone(),
+            ids,
             lengths,
             strides,
             training,

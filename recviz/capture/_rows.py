@@ -11,7 +11,8 @@ from torch import Tensor
 
 from recviz import _native
 from recviz._hashing import SPREAD
-from recviz.capture._arrays import bounds, sort, take, take_rows, where, where_sampled, zeros
+from recviz.capture._arrays import bounds, sort, take, where, where_sampled
+from recviz.capture._column import Column
 
 _ABSENT = -1
 _LEAST_CAPACITY = 256
@@ -51,7 +52,6 @@ class RowStore:
         columns: dict[str, Tensor],
         direct_rows: int,
         make_room: Callable[[RowStore, int], None] | None = None,
-        growth: float = 1.5,
     ) -> None:
         """`columns` holds an empty tensor of each column's dtype, trailing shape and device."""
         self.size = 0
@@ -59,16 +59,16 @@ class RowStore:
         self._table_rows = rows
         self._direct_rows = direct_rows
         self._make_room = make_room
-        self._growth = growth
         device = next(iter(columns.values())).device
-        self._columns = {"row": torch.empty(0, dtype=torch.int64, device=device), **columns}
+        columns = {"row": torch.empty(0, dtype=torch.int64, device=device), **columns}
+        self._columns = {name: Column(empty) for name, empty in columns.items()}
         self._map = torch.full((2,), _ABSENT, dtype=torch.int32, device=device)
         self._direct = False
         self._measure()
 
     def __getitem__(self, column: str) -> Tensor:
         """A view of a column's filled slots. The column `row` says which row each slot is."""
-        return self._columns[column][: self.size]
+        return self._columns[column].values[: self.size]
 
     @property
     def device(self) -> torch.device:
@@ -76,17 +76,18 @@ class RowStore:
 
     def whole(self, column: str) -> Tensor:
         """A column with its empty slots, for a compiled loop to fill."""
-        return self._columns[column]
+        return self._columns[column].values
 
     def _measure(self) -> None:
         """Must follow every change of the tensors that are held."""
-        self.nbytes = self._map.nbytes + sum(column.nbytes for column in self._columns.values())
+        self.capacity = len(self.whole("row"))
+        self.nbytes = self._map.nbytes + sum(c.values.nbytes for c in self._columns.values())
         self._compiled: np.ndarray | None = None
 
     def _for_loops(self) -> np.ndarray:
         """The `Store` of `loops.c`."""
         if self._compiled is None:
-            rows, bits = self._columns["row"], len(self._map).bit_length() - 1
+            rows, bits = self.whole("row"), len(self._map).bit_length() - 1
             shape = [0, len(rows), self.level, self._table_rows, 0 if self._direct else bits]
             places = [_native.address(self._map, 4), _native.address(rows, 8)]
             self._compiled = np.array(shape + places, np.int64)
@@ -96,14 +97,14 @@ class RowStore:
     def move(self, device: torch.device) -> None:
         if device != self.device:
             self._map = self._map.to(device)
-            self._columns = {name: column.to(device) for name, column in self._columns.items()}
+            self._columns = {name: Column(self.whole(name).to(device)) for name in self._columns}
             self._measure()
 
     def widen(self, column: str, dtype: torch.dtype) -> None:
         """Let `column` hold values of `dtype` without rounding."""
-        held = self._columns[column]
-        if dtype != held.dtype:
-            self._columns[column] = held.to(torch.promote_types(held.dtype, dtype))
+        held = self.whole(column)
+        if (wider := torch.promote_types(held.dtype, dtype)) != held.dtype:
+            self._columns[column] = Column(held.to(wider))
             self._measure()
 
     def find(self, rows: Tensor) -> Tensor:
@@ -116,7 +117,7 @@ class RowStore:
             return self._map.index_select(0, rows)
         at = self._home(rows)
         slots = self._map.index_select(0, at)
-        held = self._columns["row"]
+        held = self.whole("row")
         unsure = where(slots >= 0)
         while len(unsure):
             unsure = unsure[held.index_select(0, slots[unsure]) != rows[unsure]]
@@ -140,7 +141,7 @@ class RowStore:
             if level == self.level:
                 break
         added = slice(self.size, self.size + len(fresh))
-        self._columns["row"][added] = fresh
+        self.whole("row")[added] = fresh
         self.size = added.stop
         self._enter(added)
         slots.index_copy_(0, arrivals, self.find(arriving))
@@ -175,8 +176,14 @@ class RowStore:
         """Halve the share of rows that are kept."""
         self.level += 1
         kept = where_sampled(self["row"], self.level)
-        self._columns = {name: take_rows(column, kept) for name, column in self._columns.items()}
-        self.size = len(kept)
+        for column in self._columns.values():
+            column.keep(kept)
+        self.size = self.capacity = len(kept)
+        self._index()
+
+    def clear(self) -> None:
+        """Forget every row but keep the memory, so that new slots no longer hold zeros."""
+        self.size = 0
         self._index()
 
     def _distinct(self, absent: Tensor) -> Tensor:
@@ -194,34 +201,36 @@ class RowStore:
         return self._table_rows if self._table_rows <= max(hashed, self._direct_rows) else hashed
 
     def reserve(self, size: int) -> None:
-        capacity = len(self._columns["row"])
+        capacity = self.capacity
         if size <= capacity:
             return
         # A sample holds within a few percent of its share of the table's rows.
         likely = (self._table_rows >> self.level) * 33 // 32
-        wanted = max(size, int(capacity * self._growth), _LEAST_CAPACITY)
+        wanted = max(size, capacity + max(capacity // 4, min(capacity, 1024)), _LEAST_CAPACITY)
         capacity = min(wanted, self._table_rows, likely if size <= likely else wanted)
         if self._make_room is not None:
             level = self.level
-            slot_bytes = sum(c.element_size() * c.shape[1:].numel() for c in self._columns.values())
+            slot_bytes = sum(column.entry_bytes for column in self._columns.values())
             self._make_room(
                 self, capacity * slot_bytes + 4 * self._map_size(capacity) - self.nbytes
             )
             if level != self.level:
                 return
-        for name, column in self._columns.items():
-            grown = zeros(column, capacity)
-            grown[: self.size] = column[: self.size]
-            self._columns[name] = grown
+        try:
+            for column in reversed(self._columns.values()):  # The capacity is that of the first.
+                column.grow(capacity, self.size)
+        finally:
             self._measure()
         size = self._map_size(capacity)
         if (size, size == self._table_rows) != (len(self._map), self._direct):
             self._index()
 
     def _index(self) -> None:
-        size = self._map_size(len(self._columns["row"]))
+        size = self._map_size(self.capacity)
         self._direct = size == self._table_rows
-        self._map = zeros(self._map, size).fill_(_ABSENT)
+        if size != len(self._map):
+            self._map = self._map.new_empty(size)
+        self._map.fill_(_ABSENT)
         self._measure()
         self._enter(slice(0, self.size))
 
@@ -233,7 +242,7 @@ class RowStore:
         if _native.serves(self._map):
             _native.enter(self._for_loops(), span.start)
             return
-        rows = self._columns["row"][span]
+        rows = self.whole("row")[span]
         slots = torch.arange(span.start, span.stop, dtype=torch.int32, device=self.device)
         if self._direct:
             self._map.scatter_(0, rows, slots)

@@ -17,8 +17,7 @@ from recviz.capture._rows import RowStore, in_range, redirected
 _BITMAP_ROWS = 1 << 24
 # Up to this many, a direct map to slots (4 bytes a row) is worth its size from the start.
 _DIRECT_ROWS = 1 << 20
-# Spare slots count towards what is held at a read, which is to stay within 1.5 times its result.
-_GROWTH = 1.3
+_WELL_FILLED = 0.75
 # What one table may queue before duplicates are removed, which waits for an accelerator.
 _QUEUE_BYTES = 16 << 20
 
@@ -126,14 +125,12 @@ class ValueWindow:
         self, rows: int, redirects: bool, read: Callable[[Tensor], Tensor], last: bool
     ) -> None:
         self._rows = rows
+        self._read = read
         self._values = FirstValues(rows, read, self._new_store, last, redirects)
-        self._expected = 0
         self._queued = 0
 
     def _new_store(self, empty: Tensor) -> RowStore:
-        store = RowStore(self._rows, {"value": empty}, _DIRECT_ROWS, growth=_GROWTH)
-        store.reserve(self._expected)  # Growing would copy every value twice over.
-        return store
+        return RowStore(self._rows, {"value": empty}, _DIRECT_ROWS)
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
         kept = self._values
@@ -144,9 +141,17 @@ class ValueWindow:
 
     def take(self) -> DeltaRows | None:
         self._values.settle()
-        store, self._values.store = self._values.store, None
-        if store is None:
+        store = self._values.store
+        if store is None or not store.size:
             return None
-        self._expected = store.size + store.size // 16
         ids = sort(store["row"])
-        return DeltaRows(ids, take_rows(store["value"], store.find(ids)))
+        rows = DeltaRows(ids, take_rows(store["value"], store.find(ids)))
+        # Memory that was used before is far cheaper than new, so it stays for windows of like size.
+        if (
+            store.size > _WELL_FILLED * store.capacity
+            and store["value"].dtype == self._read(ids[:0]).dtype
+        ):
+            store.clear()
+        else:
+            self._values.store = None
+        return rows
