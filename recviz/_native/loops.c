@@ -192,6 +192,15 @@ i64 narrow(const i64 *restrict ids, i64 n, i32 *restrict out) {
 
 /* The rest work on consecutive runs of values, whose `sizes` the caller has checked. */
 
+/* Returns whether every value is from 0 up to, and not including, its run's limit. */
+i64 within(const i64 *values, const i64 *sizes, i64 runs, const i64 *limits) {
+    u64 signs = 0;
+    for (i64 run = 0; run < runs; values += sizes[run++])
+        for (i64 i = 0, n = sizes[run], last = limits[run] - 1; i < n; i++)
+            signs |= values[i] | ((u64)last - values[i]);
+    return !(signs >> 63);
+}
+
 i64 run_sums(const i64 *values, const i64 *sizes, i64 runs, u64 *sums) {
     for (i64 run = 0; run < runs; values += sizes[run++]) {
         u64 sum = 0;
@@ -236,12 +245,13 @@ i64 traced(const i64 *rows, i64 *sizes, i64 runs, i64 level, i64 *out) {
     return kept;
 }
 
-/* A hash table whose entries count only if their `tag` is at least `since`. */
+/* A hash table whose entries count only if their `tag` is at least `since`. It must not hash by
+ * SPREAD, which chose a trace's rows and would pile them all into one corner. */
 
 typedef struct { i64 key, tag; } Seen;
 
 INLINE Seen *seek(Seen *table, int bits, i64 key, i64 since) {
-    u64 at = key * SPREAD >> (64 - bits);
+    u64 at = mix(key) >> (64 - bits);
     while (table[at].tag >= since && table[at].key != key) at = (at + 1) & (((u64)1 << bits) - 1);
     return table + at;
 }
@@ -274,7 +284,7 @@ i64 previous_of(const i64 *rows, i64 n, i32 *previous) {
     int bits = 10;
     Seen *table = calloc((size_t)1 << bits, sizeof(Seen));
     for (i64 i = 0, held = 0; table && i < n; i++) {
-        if (i + AHEAD < n) PREFETCH(table, sizeof(Seen) * (rows[i + AHEAD] * SPREAD >> (64 - bits)));
+        if (i + AHEAD < n) PREFETCH(table, sizeof(Seen) * (mix(rows[i + AHEAD]) >> (64 - bits)));
         Seen *seen = seek(table, bits, rows[i], 1);
         previous[i] = seen->tag - 1;
         held += !seen->tag;
