@@ -192,15 +192,6 @@ i64 narrow(const i64 *restrict ids, i64 n, i32 *restrict out) {
 
 /* The rest work on consecutive runs of values, whose `sizes` the caller has checked. */
 
-/* Returns whether every value is from 0 up to, and not including, its run's limit. */
-i64 within(const i64 *values, const i64 *sizes, i64 runs, const i64 *limits) {
-    u64 signs = 0;
-    for (i64 run = 0; run < runs; values += sizes[run++])
-        for (i64 i = 0, n = sizes[run], last = limits[run] - 1; i < n; i++)
-            signs |= values[i] | ((u64)last - values[i]);
-    return !(signs >> 63);
-}
-
 i64 run_sums(const i64 *values, const i64 *sizes, i64 runs, u64 *sums) {
     for (i64 run = 0; run < runs; values += sizes[run++]) {
         u64 sum = 0;

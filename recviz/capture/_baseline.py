@@ -25,10 +25,15 @@ class FirstValues:
         new_store: Callable[[Tensor], RowStore],
         last: bool = False,
         redirects: bool = False,
+        in_one_piece: Callable[[], Tensor | None] = lambda: None,
     ) -> None:
-        """`new_store(empty)` makes a store whose column `value` is like the tensor `empty`."""
+        """`new_store(empty)` makes a store whose column `value` is like the tensor `empty`.
+
+        If `in_one_piece` gives the tensor that `read` picks rows from, they are copied only once.
+        """
         self._rows = rows
         self._read = read
+        self._in_one_piece = in_one_piece
         self._new_store = new_store
         self._last = last
         self._redirects = redirects
@@ -77,10 +82,20 @@ class FirstValues:
 
     def _read_new(self, ids: Tensor) -> None:
         store = self.store = self.store or self._new_store(self._read(ids[:0].long()))
-        device = store.device
+        device, live = store.device, self._in_one_piece()
+        alike = live is not None and (live.dtype, live.device) == (
+            store.whole("value").dtype,
+            device,
+        )
         for added in store.claim(ids, self._redirects):
-            if added.stop > added.start:
-                device = self._put(store, added, self._read(store.whole("row")[added]))
+            if added.stop == added.start:
+                continue
+            rows = store.whole("row")[added]
+            if live is not None and alike:
+                take_rows(live, rows, store.whole("value")[added])
+            else:
+                device = self._put(store, added, self._read(rows))
+            del rows  # A view would keep the column from growing in place.
         store.move(device)
 
     def _keep(self, rows: Tensor, values: Tensor) -> None:

@@ -83,10 +83,11 @@ class TableCounts:
 
     def add(self, parts: list[Pieces]) -> None:
         every_piece = pieces = by_step(parts)
-        every_id = rows = torch.cat(pieces.ids).long()
+        rows = torch.cat(pieces.ids)
         if not len(rows):
             return
         low, high = bounds(rows)
+        every_id = rows = rows.long()
         if low < 0 or high >= self._table.held:
             valid = (rows >= 0) & (rows < self._table.held)
             sizes = run_sums(valid.long(), torch.as_tensor(pieces.sizes, device=rows.device))

@@ -43,9 +43,12 @@ class TableDrift:
             return
         try:
             table.parts()
-            self._origin = (
-                WholeCopy(table) if copy else FirstValues(table.held, table.read, self._store)
-            )
+            if copy:
+                self._origin = WholeCopy(table)
+            else:
+                self._origin = FirstValues(
+                    table.held, table.read, self._store, in_one_piece=table.in_one_piece
+                )
         except Exception as error:
             self._give_up(error)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import signal
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from importlib import import_module
+from threading import get_ident, main_thread
 from typing import Any
 
 import torch
@@ -15,32 +15,37 @@ import torch
 from recviz._errors import RecvizWarning
 
 _MOST_FAULTS = 5
+# What `signal` wraps. The wrappers try to make an enum of each handler, at ten times the cost.
+_signal = import_module("_signal")
 
 
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arrival: caught.append(arrival))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if caught:
-            previous(*caught[0])
-
-
-@contextmanager
-def bookkeeping() -> Iterator[None]:
+class bookkeeping:
     """For updates of row state, which Ctrl-C must not cut in half: it is raised at the end.
 
     Tensors made here are ordinary ones, even if the caller is in inference mode.
     """
-    with _interrupts_deferred(), torch.inference_mode(False), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        self._caught: list[Any] = []
+        self._handler = _signal.getsignal(signal.SIGINT)
+        self._defers = callable(self._handler) and get_ident() == main_thread().ident
+        if self._defers:
+            caught = self._caught
+            _signal.signal(signal.SIGINT, lambda *arrival: caught.append(arrival))
+        self._ordinary = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        if self._ordinary is not None:
+            self._ordinary.__enter__()
+        self._grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._set_grad_enabled(self._grad_enabled)
+        if self._ordinary is not None:
+            self._ordinary.__exit__(*exception)
+        if self._defers:
+            _signal.signal(signal.SIGINT, self._handler)
+            if self._caught:
+                self._handler(*self._caught[0])
 
 
 def world() -> tuple[int, int]:

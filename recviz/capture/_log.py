@@ -68,7 +68,7 @@ class Log:
         self._totals: dict[Source, list[int]] = {}
 
     def append(self, source: Source, call: Call, step: int) -> None:
-        keys, ids, lengths, strides, training, weights, examples, _ = call
+        keys, ids, lengths, strides, training, weights, examples, sizes = call
         totals = self._totals.get(source) or self._totals.setdefault(source, [0, 0])
         serial, ids_before = totals
         searched = source.describes_features and (
@@ -76,7 +76,10 @@ class Log:
         )
         ids = narrowed(ids)
         size, nbytes = ids.numel(), _ENTRY_BYTES + ids.nbytes
-        if lengths is not None:
+        if sizes is not None and ids.is_cpu and not source.describes_features:
+            # Its bags are of no interest, so each key's ids can be one.
+            lengths, strides = torch.tensor(sizes, device="cpu"), (1,) * len(keys)
+        elif lengths is not None:
             lengths = lengths.clone()
             nbytes += lengths.nbytes
         if weights is not None:

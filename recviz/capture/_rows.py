@@ -126,6 +126,14 @@ class RowStore:
             unsure = unsure[next_slots >= 0]
         return slots
 
+    def in_order(self) -> tuple[Tensor, Tensor]:
+        """The rows held, rising, and their slots."""
+        if self._direct and self.size > self._table_rows // 16:
+            rows = where(self._map >= 0)
+            return rows, take(self._map, rows)
+        rows = sort(self["row"])
+        return rows, self.find(rows)
+
     def admit(self, rows: Tensor, distinct: bool = False) -> Admitted:
         """Like `find`, but sampled rows that are new get a slot, with zeros in every column."""
         while True:

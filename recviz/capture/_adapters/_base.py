@@ -78,6 +78,11 @@ class Table:
         pieces = [take_rows(part, rows) for part in self.parts()]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
+    def in_one_piece(self) -> Tensor | None:
+        """The live storage, if `read` does no more than pick its rows."""
+        parts = self.parts()
+        return parts[0] if len(parts) == 1 else None
+
     def decode(self, stored: Tensor) -> Tensor:
         """The values of rows from `read`, in float32 or wider."""
         return stored.to(torch.promote_types(stored.dtype, torch.float32))

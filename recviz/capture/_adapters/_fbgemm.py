@@ -55,7 +55,11 @@ class Kernel:
             # Updates stay in the cache until a row is evicted. Flushing it would round
             # stochastically, and so change the training that is being watched.
             raise Unreadable("its newest rows are in FBGEMM's GPU cache")
-        addresses = [getattr(module, name).data_ptr() for name in self._stores]
+        buffers = module._buffers  # Several times quicker than the module's attributes.
+        addresses = [
+            (buffers[name] if name in buffers else getattr(module, name)).data_ptr()
+            for name in self._stores
+        ]
         if addresses != self._addresses:
             self._views, self._momenta = self._split(), []
             self._addresses = addresses
@@ -149,6 +153,9 @@ class PackedTable(KernelTable):
             return super().read(rows)
         moved = remapping[rows.to(remapping.device)]
         return super().read(moved.clamp(min=0)) * (moved >= 0)[:, None]
+
+    def in_one_piece(self) -> None:
+        return None
 
     def decode(self, stored: Tensor) -> Tensor:
         if self._kind in _FLOATS:

@@ -34,7 +34,7 @@ class Ledger:
         self._window = (
             IdWindow(table.held, table.redirects)
             if self._read is None
-            else ValueWindow(table.held, table.redirects, self._read, self._last)
+            else ValueWindow(table, mode, self._read)
         )
         # Rows whose update was still to come at the last seal, and their weights then.
         self._watched: tuple[DeltaRows, Tensor | None] | None = None

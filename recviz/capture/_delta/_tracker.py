@@ -263,7 +263,9 @@ class ModelDeltaTracker:
             yield list(ledgers.values())
 
     def _global(self, ledger: Ledger, rows: DeltaRows) -> DeltaRows:
-        return rows._replace(ids=rows.ids + (0 if self._local_ids else ledger.table.first_row))
+        offset = 0 if self._local_ids else ledger.table.first_row
+        shared = len(ledger.owed) > 1  # Otherwise the tracker is about to let go of these ids.
+        return rows._replace(ids=rows.ids + offset) if offset or shared else rows
 
     def _read(
         self, consumer: str | None, shares: Mapping[str, float], default: float, by_id: bool

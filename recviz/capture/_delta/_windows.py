@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from recviz import _native
+from recviz.capture._adapters._base import Table
 from recviz.capture._arrays import sort, take_rows, where
 from recviz.capture._baseline import FirstValues
+from recviz.capture._delta._modes import TrackingMode
 from recviz.capture._rows import RowStore, in_range, redirected
 
 # Up to this many rows, a flag for every row is the cheapest way to note an id.
@@ -119,14 +121,16 @@ class IdWindow:
 
 
 class ValueWindow:
-    """The rows looked up since `take`, with what `read` gave at the first or `last` lookup."""
+    """The rows looked up since `take`, with what `read` gave at the first or the last lookup."""
 
-    def __init__(
-        self, rows: int, redirects: bool, read: Callable[[Tensor], Tensor], last: bool
-    ) -> None:
-        self._rows = rows
+    def __init__(self, table: Table, mode: TrackingMode, read: Callable[[Tensor], Tensor]) -> None:
+        self._rows = table.held
         self._read = read
-        self._values = FirstValues(rows, read, self._new_store, last, redirects)
+        last = mode is TrackingMode.MOMENTUM_LAST
+        weights = table.in_one_piece if mode is TrackingMode.EMBEDDING else lambda: None
+        self._values = FirstValues(
+            table.held, read, self._new_store, last, table.redirects, weights
+        )
         self._queued = 0
 
     def _new_store(self, empty: Tensor) -> RowStore:
@@ -144,8 +148,8 @@ class ValueWindow:
         store = self._values.store
         if store is None or not store.size:
             return None
-        ids = sort(store["row"])
-        rows = DeltaRows(ids, take_rows(store["value"], store.find(ids)))
+        ids, slots = store.in_order()
+        rows = DeltaRows(ids, take_rows(store["value"], slots))
         # Memory that was used before is far cheaper than new, so it stays for windows of like size.
         if (
             store.size > _WELL_FILLED * store.capacity
