@@ -5,7 +5,7 @@ from __future__ import annotations
 # Seconds from the end of one frame to the start of the next: at most four frames a second.
 GAP = 0.25
 # The share of the time that making frames may take in the long run.
-SHARE = 0.02
+SHARE = 0.01
 # Seconds of work that can be saved up, so that a short run is live from start to end.
 CREDIT = 2.5
 

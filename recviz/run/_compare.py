@@ -120,7 +120,7 @@ def _overlaps(a: TableRecord, b: TableRecord, hot: int) -> Line:
         rows = lines.row.astype(np.int64)
         # A row that only one run would have counted says nothing about overlap.
         kept = _kept(a, rows) & _kept(b, rows) if sample < 1 else slice(None)
-        sides.append((rows[kept], (lines.count + lines.eval_count)[kept]))
+        sides.append((rows[kept], lines.lookups[kept]))
     most = min(ceil(hot * sample), *(len(rows) for rows, _ in sides))
     if not most:
         return {}

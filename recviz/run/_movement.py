@@ -44,7 +44,7 @@ def movers(table: TableRecord, most: int | None = None) -> pl.DataFrame:
     if not peers.all():
         peers[np.argsort(-count)[:_HOTTEST]] = True
     usual = _usual(count[peers], drift[peers], count) if len(at) else drift
-    order = np.argsort(usual - drift, kind="stable")[:most]
+    order = _views.least(usual - drift, most)
     frame = _views.row_frame(table, at[order]).with_columns(usual_drift=2 ** usual[order])
     return frame.with_columns(ratio=pl.col("drift") / pl.col("usual_drift"))
 

@@ -96,7 +96,7 @@ class PrunePlan:
 
 
 def _lookups(table: TableRecord) -> np.ndarray:
-    return table.lines.count + table.lines.eval_count
+    return table.lines.lookups
 
 
 def _merit(table: TableRecord, by: str) -> np.ndarray:

@@ -63,6 +63,10 @@ class RowLines:
     # True for a uniform sample of the rows. The others are here for being hot or far-moved.
     typical: np.ndarray
 
+    @property
+    def lookups(self) -> np.ndarray:
+        return np.asarray(self.count + self.eval_count)
+
 
 @dataclass(frozen=True)
 class Trail:

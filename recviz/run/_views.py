@@ -86,10 +86,17 @@ def row_frame(table: TableRecord, chosen: np.ndarray | slice = slice(None)) -> p
     )
 
 
+def least(values: np.ndarray, most: int | None) -> np.ndarray:
+    """The first `most` of a stable argsort, without sorting the rest. There must be no NaN."""
+    if most is None or not 0 < most < len(values):
+        return np.argsort(values, kind="stable")[:most]
+    near = np.flatnonzero(values <= np.partition(values, most - 1)[most - 1])
+    return near[np.argsort(values[near], kind="stable")[:most]]
+
+
 def hottest(table: TableRecord, most: int) -> pl.DataFrame:
     """Up to `most` rows by falling lookups. A live frame holds the first 50."""
-    lookups = table.lines.count + table.lines.eval_count
-    return row_frame(table, np.argsort(-lookups, kind="stable")[:most])
+    return row_frame(table, least(-table.lines.lookups, most))
 
 
 def most_moved(table: TableRecord, most: int) -> pl.DataFrame:
@@ -99,7 +106,7 @@ def most_moved(table: TableRecord, most: int) -> pl.DataFrame:
     """
     measured = np.flatnonzero(table.lines.measured)
     drift = np.nan_to_num(table.lines.drift[measured], nan=np.inf)
-    return row_frame(table, measured[np.argsort(-drift, kind="stable")[:most]])
+    return row_frame(table, measured[least(-drift, most)])
 
 
 def typical(table: TableRecord, most: int) -> pl.DataFrame:
@@ -107,7 +114,7 @@ def typical(table: TableRecord, most: int) -> pl.DataFrame:
     pool = np.flatnonzero(table.lines.typical & table.lines.measured)
     # Choosing by a hash of the row keeps the same points on screen from frame to frame.
     order = table.lines.row[pool].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return row_frame(table, np.sort(pool[np.argsort(order)[:most]]))
+    return row_frame(table, np.sort(pool[least(order, most)]))
 
 
 def history(table: TableRecord, steps: int, row: int | str | None = None) -> pl.DataFrame:

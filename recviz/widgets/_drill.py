@@ -57,7 +57,7 @@ def _is_choice(choice: Any) -> bool:
 
 def _within(table: TableRecord, choice: Json) -> pl.DataFrame:
     lines = table.lines
-    lookups = lines.count + lines.eval_count
+    lookups = lines.lookups
     values = {"row": lines.row, "lookups": lookups}
     values["drift"] = np.where(lines.measured, lines.drift, np.nan)
     if "rank" in choice:

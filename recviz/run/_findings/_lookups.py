@@ -55,7 +55,7 @@ def hot_row(subject: Subject) -> Finding | None:
     table = subject.table
     if table.rows < _HOT_TABLE_ROWS or table.lookups < _LEAST_LOOKUPS or not table.whole:
         return None
-    lookups = table.lines.count + table.lines.eval_count
+    lookups = table.lines.lookups
     share = int(lookups.max(initial=0)) / table.lookups
     if share <= _HOT_SHARE or (table.overflow_lookups or 0) >= lookups.max():
         return None

@@ -70,16 +70,15 @@ def not_learning(subject: Subject) -> Finding | None:
 def moved_without_lookup(subject: Subject) -> Finding | None:
     """A late update or a loaded checkpoint moves a row once, so rows must move twice running."""
     table, probes = subject.table, subject.table.probes
-    usable = (probes.kind != FOLLOWED) & probes.measured & np.isfinite(probes.drift)
-    marks = np.unique(probes.step)[-3:]
+    marks = probes.step[np.diff(probes.step, prepend=-1) > 0][-3:]
     if len(marks) < 3 or not table.whole:
         return None
+    usable = (probes.kind != FOLLOWED) & probes.measured & np.isfinite(probes.drift)
     keys = probes.row * 2 + (probes.kind == TYPICAL)
-    at = [np.flatnonzero(usable & (probes.step == step)) for step in marks]
-    common = np.intersect1d(np.intersect1d(keys[at[0]], keys[at[1]]), keys[at[2]])
-    first, second, third = (
-        own[np.intersect1d(keys[own], common, return_indices=True)[1]] for own in at
-    )
+    first, second, third = (np.flatnonzero(usable & (probes.step == step)) for step in marks)
+    common, a, b = np.intersect1d(keys[first], keys[second], True, return_indices=True)
+    _, both, c = np.intersect1d(common, keys[third], True, return_indices=True)
+    first, second, third = first[a[both]], second[b[both]], third[c]
     idle = probes.last_step[third] <= marks[0]
     drift = probes.drift
     moved = idle & (drift[first] != drift[second]) & (drift[second] != drift[third])

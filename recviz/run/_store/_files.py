@@ -152,15 +152,22 @@ def read(folder: Path) -> Folder:
     raise damaged(folder / MANIFEST, f"it lists {missing.name}, which is missing")
 
 
+def _by_table(frame: pl.DataFrame) -> Frames:
+    """Each file has a table's lines together, so slices are several times quicker than grouping."""
+    slices: dict[str, list[pl.DataFrame]] = {}
+    runs, lines, start = frame["table"].rle().struct.unnest(), frame.drop("table"), 0
+    for length, name in runs.iter_rows():
+        slices.setdefault(name, []).append(lines.slice(start, length))
+        start += length
+    return {name: pl.concat(own, rechunk=True) for name, own in slices.items()}
+
+
 def frames_by_table(folders: Sequence[Folder]) -> dict[str, Frames]:
     """Each table's frames from all the folders together. A group with no line is left out."""
     tables: dict[str, Frames] = {}
     for group in SCHEMAS:
         sources = {f.manifest["files"][group]: f.data[group] for f in folders if group in f.data}
         if sources:
-            frame = pl.read_parquet(list(sources.values()))
-            for (name,), own in frame.partition_by(
-                "table", as_dict=True, include_key=False
-            ).items():
+            for name, own in _by_table(pl.read_parquet(list(sources.values()))).items():
                 tables.setdefault(name, {})[group] = own
     return tables

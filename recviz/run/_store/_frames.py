@@ -124,7 +124,7 @@ def table_record(facts: Json, frames: Frames, steps: int) -> TableRecord:
     """Rebuilds what follows from the rows, since a saved table lists them all."""
     typical = np.ones(frames["rows"].height, dtype=bool)
     lines = record.RowLines(**_arrays(frames["rows"]), typical=typical)
-    totals = lines.count + lines.eval_count
+    totals = lines.lookups
     tally_lookups, tally_rows = np.unique(totals, return_counts=True)
     trail = _arrays(frames["trail"])
     at = np.searchsorted(lines.row, trail["row"])

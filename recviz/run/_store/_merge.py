@@ -15,6 +15,7 @@ import polars as pl
 from recviz._hashing import in_sample, in_trace
 from recviz.run._record import TYPICAL, DriftPoint, drift_point, heat_shift
 from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty
+from recviz.run._views import least
 
 _VECTORS = 100
 _SUMMED = ("lookups", "eval_lookups", "out_of_range", "padding")
@@ -157,15 +158,13 @@ class TableMerge:
         return trace.sort("step", maintain_order=True)
 
     def _vectors(self, rows: pl.DataFrame) -> pl.DataFrame:
-        vectors = self._frame("vectors").unique(
-            ["row", "column"], keep="first", maintain_order=True
-        )
-        vectors = vectors.filter(pl.len().over("row") == self._any["dim"])
-        known = rows.filter(pl.col("row").is_in(vectors["row"].unique().to_list()))
-        hottest = known.sort(
-            pl.col("count") + pl.col("eval_count"), descending=True, maintain_order=True
-        )
-        return vectors.join(hottest.head(_VECTORS), on="row", how="semi").sort("row", "column")
+        vectors = self._frame("vectors")
+        if self._shared:
+            vectors = vectors.unique(["row", "column"], keep="first", maintain_order=True)
+        whole = vectors["row"].value_counts().filter(count=self._any["dim"])["row"].to_numpy()
+        known = rows.filter(pl.Series(np.isin(rows["row"].to_numpy(), whole)))
+        hottest = known[least(-(known["count"] + known["eval_count"]).to_numpy(), _VECTORS)]
+        return vectors.filter(pl.col("row").is_in(hottest["row"].to_list())).sort("row", "column")
 
     def result(self, steps: int) -> tuple[Json, Frames]:
         rows, probes, held = self._rows(), self._probes(), list(self._parts.values())
