@@ -105,15 +105,16 @@ class TraceSampler:
         self._held += len(self._chunks[-1][0])
         if level != self._level or len(self._chunks) > _MOST_CHUNKS:
             self._join()
-        while self._held > min(max(_TRACE_PER_ROW * touched, _LEAST_TRACE), self._size):
+        most = min(max(_TRACE_PER_ROW * touched, _LEAST_TRACE), self._size)
+        while self._held > most:
             steps_held = self._join()[0]
-            middle = int(steps_held[len(steps_held) // 2])
+            cut = int(steps_held[-(most // 2)])
             spare_rows = touched >> self._level > min(self._size // 64, _LEAST_ROWS)
-            if spare_rows or middle <= self._first_step:
+            if spare_rows or cut <= self._first_step:
                 self._level += 1
                 self._join()
             else:
-                self._forget_before(middle)
+                self._forget_before(cut)
 
     def _join(self) -> tuple[np.ndarray, np.ndarray]:
         chunks = self._chunks

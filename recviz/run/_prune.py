@@ -95,10 +95,6 @@ class PrunePlan:
         return "\n".join([f"recviz PrunePlan by {self._by}", *aligned(grid)])
 
 
-def _lookups(table: TableRecord) -> np.ndarray:
-    return table.lines.lookups
-
-
 def _merit(table: TableRecord, by: str) -> np.ndarray:
     """A number for each row looked up, comparable between tables. Higher is kept first."""
     lines, refusal = table.lines, f"{table.name!r} cannot be pruned"
@@ -107,13 +103,13 @@ def _merit(table: TableRecord, by: str) -> np.ndarray:
             f"{refusal}: its counts are not exact, since they were kept for only a sample of the "
             "rows. Track again with a larger `memory`, or leave it out of a `keep` dict."
         )
-    if not table.whole or _lookups(table).sum() != table.lookups:
+    if not table.whole or table.lines.lookups.sum() != table.lookups:
         raise ValueError(
             f"{refusal}: its counts are not exact, since this Run lacks some of its lookups (see "
             "`run.notes`). Use a snapshot that has them all, or leave it out of a `keep` dict."
         )
     if by == "count":
-        return _lookups(table) / table.row_bytes
+        return table.lines.lookups / table.row_bytes
     if by == "recency":
         return lines.last_step
     if not lines.measured.all():
@@ -138,7 +134,7 @@ def _spend(keep: str, tables: Sequence[TableRecord], by: str) -> list[int]:
             f"keep={keep!r} is too little: a table needs one row, so give {widths.sum()}B or more."
         )
     merit = np.concatenate([_merit(table, by) for table in tables])
-    lookups = np.concatenate([_lookups(table) for table in tables])
+    lookups = np.concatenate([table.lines.lookups for table in tables])
     owners = np.repeat(np.arange(len(tables)), [len(table.lines.row) for table in tables])
     owners = owners[np.lexsort((-lookups, -merit))]
     # Each table's best row is paid for already.
@@ -174,7 +170,7 @@ def _sizes(keep: object, tables: Sequence[TableRecord], by: str) -> list[int]:
 def _choose(table: TableRecord, size: int, by: str) -> _Choice:
     kept, served = None, table.lookups
     if size < table.rows:
-        rows, lookups = table.lines.row, _lookups(table)
+        rows, lookups = table.lines.row, table.lines.lookups
         # The sort is stable and the lines are in row order, so the lower row wins a full tie.
         best = np.lexsort((-lookups, -_merit(table, by)))[:size]
         unread = np.setdiff1d(np.arange(size), rows, assume_unique=True)[: size - len(best)]
