@@ -7,15 +7,17 @@ import platform
 import time
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recviz import _native
 from recviz.capture import _hooks
 from recviz.capture._delta import _feed
 
@@ -93,6 +95,11 @@ class Meter:
                 setattr(owner, name, original)
 
 
+def without_loops() -> AbstractContextManager[object]:
+    """recviz as it is where installing found no C compiler."""
+    return mock.patch.object(_native, "built", False)
+
+
 def bytes_held(root: object) -> int:
     """The bytes of the tensors and arrays that `root` reaches, other than through a model."""
     arrays, seen, queue = {}, set(), [root]
@@ -118,4 +125,5 @@ def machine(device: str = "cpu") -> str:
     elif (info := Path("/proc/cpuinfo")).exists():
         lines = (line for line in info.read_text().splitlines() if line.startswith("model name"))
         name = next(lines, f": {name}").partition(": ")[2]
-    return f"{name}, torch {torch.__version__}, {torch.get_num_threads()} thread"
+    loops = "compiled loops" if _native.built else "no compiled loops"
+    return f"{name}, torch {torch.__version__}, {torch.get_num_threads()} thread, {loops}"

@@ -21,7 +21,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torchrec
-from common import BATCH, DIM, READ_EVERY, ROWS, TABLES, Meter, Zipf, bytes_held, machine
+from common import (
+    BATCH,
+    DIM,
+    READ_EVERY,
+    ROWS,
+    TABLES,
+    Meter,
+    Zipf,
+    bytes_held,
+    machine,
+    without_loops,
+)
 from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, sharding_plan
@@ -120,6 +131,9 @@ def deltas(job: Job, meter: Meter, mode: TrackingMode, reads: int) -> None:
         f"{mode.name}, cost a step: TorchRec {theirs[0] * 1e3:.1f} ms, recviz {ours[0] * 1e3:.2f} "
         f"ms, {theirs[0] / ours[0]:.1f}x less"
     )
+    with without_loops():
+        plain = measure(job, meter, mode, True, reads)[0]
+    print(f"  without the compiled loops: {plain * 1e3:.2f} ms, {theirs[0] / plain:.1f}x less")
     for name, (_, held, result) in (("TorchRec", theirs), ("recviz", ours)):
         print(
             f"  {name} holds {held / 1e6:,.0f} MB at the read, {held / result:.2f}x its "
@@ -155,7 +169,7 @@ def track(job: Job, meter: Meter, step: float, windows: int, dashboard: bool) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["ids", "embedding", "track"])
-    parser.add_argument("--windows", type=int, default=3, help="reads by each delta tracker")
+    parser.add_argument("--windows", type=int, default=5, help="reads by each delta tracker")
     parser.add_argument("--steps", type=int, default=600, help="steps under track, from 250")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -175,6 +189,9 @@ def main() -> None:
             if "track" in arguments.parts:
                 run = partial(track, job, meter, step, arguments.steps // READ_EVERY)
                 run(dashboard=False), run(dashboard=True)
+                with without_loops():
+                    print("Without the compiled loops:")
+                    run(dashboard=False)
                 del run
             del job
         if "embedding" in arguments.parts:

@@ -1,4 +1,4 @@
-"""How the names that users type select tables."""
+"""How the names that users type select tables, and how names are shown."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ def listing(names: Iterable[str]) -> str:
     quoted = [repr(name) for name in names]
     more = len(quoted) - _MOST_LISTED
     return ", ".join(quoted[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def unknown_table(name: object, known: Iterable[str]) -> UnknownName:

@@ -184,13 +184,13 @@ def test_outside_jupyter_show_prints_the_summary(capsys):
 
 
 @pytest.mark.parametrize("cost", [0.001, 0.05, 0.5, 5.0])
-def test_pace_spends_two_percent_of_a_long_run(cost):
-    pace, starts, hours = _pace.Pace(0.0), [], 4 * 3600
+def test_pace_spends_one_percent_of_a_long_run(cost):
+    pace, starts, hours = _pace.Pace(0.0), [], 8 * 3600
     while (start := pace.due()) < hours:
         starts.append(start)
         pace.spend(start, start + cost)
     assert np.diff(starts).min() >= 0.25
-    assert len(starts) * cost / hours == pytest.approx(min(0.02, cost / (cost + 0.25)), rel=0.05)
+    assert len(starts) * cost / hours == pytest.approx(min(0.01, cost / (cost + 0.25)), rel=0.05)
     # The opening credit makes the first seconds as live as they can be.
     assert cost > 1 or starts[4] == pytest.approx(0.25 + 4 * (cost + 0.25))
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchrec
 import zoo
+from common import bytes_held
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_tracker import types as theirs
@@ -210,6 +211,6 @@ def test_storage_is_compact(auto_compact):
         for ids in torch.randint(0, 40, (100, 100)):
             losses.append(model(ids).sum())
             losses[-1].backward()
-        held.append(zoo.bytes_held(tracker))
+        held.append(bytes_held(tracker))
     assert held[0] == held[1] < 20_000
     assert tracker.get_delta_ids()["embedding"].tolist() == list(range(40))

@@ -217,3 +217,23 @@ def test_the_frozen_sample_restores():
     assert_close(program.module()(batch), expected)
     assert type(restored.mean) is EmbeddingBagCollection
     assert type(restored.positional) is FeatureProcessedEmbeddingBagCollection
+
+
+def test_the_frozen_sample_of_an_ordinary_signature_restores():
+    """Never write this file again. It sums `a` and `b` in one 4 × 2 table of `arange(8)`."""
+    program = torch.export.load(SAMPLE.with_name("exported-v1-ordinary.pt2"))
+    values, lengths = torch.tensor([1, 2, 1, 2, 3]), torch.tensor([2, 2, 0, 1])
+    batch = KeyedJaggedTensor(["a", "b"], values, lengths=lengths)
+    expected = torch.tensor([[2.0 + 4, 3 + 5, 0, 0], [2 + 4, 3 + 5, 6, 7]])
+    assert_close(program.module()(batch), expected)
+    assert_close(restore(program)(dedup(batch)), expected)
+    inverse = (["a", "b"], torch.tensor([[1, 0], [1, 0]]))
+    variable = KeyedJaggedTensor(
+        ["a", "b"],
+        values,
+        lengths=lengths,
+        stride_per_key_per_rank=[[2], [2]],
+        inverse_indices=inverse,
+    )
+    with pytest.raises(ValueError, match="takes ordinary batches"):
+        program.module()(variable)

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import zoo
+from common import bytes_held
 from safetensors.torch import load_file
 from torch import nn
 
@@ -286,7 +287,7 @@ def test_memory_goes_to_the_smallest_tables(tmp_path):
     inner = nn.ModuleDict({"t": nn.Embedding(10_000, 32)})
     model = nn.ModuleDict({"t": nn.Embedding(10, 32), "large": inner})
     publisher = Publisher(model, tmp_path, memory="100KB")
-    assert zoo.bytes_held(publisher) < 100_000 + 8 * 10_010
+    assert bytes_held(publisher) < 100_000 + 8 * 10_010
     inner["t"](torch.tensor([7, 7, 8])).sum().backward()
     torch.optim.SGD(inner.parameters(), lr=1).step()
     model["t"].weight.data[3] += 1

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from common import bytes_held
 from torch import nn
 
 import recviz
@@ -60,7 +61,7 @@ def test_a_billion_rows_are_exact_and_cost_what_is_touched():
         run.tables()["exact"].all()
         and run.rows("embedding")["drift"].to_list().count(0) == run.tables()["touched"][0]
     )
-    assert zoo.bytes_held(tracker) < 5e6
+    assert bytes_held(tracker) < 5e6
 
 
 @pytest.mark.parametrize("rows", [200_000, 10**9])
@@ -70,7 +71,7 @@ def test_past_memory_rows_are_sampled_and_it_says_so(rows):
     fed = torch.randint(0, rows, (60, 5000))
     for ids in fed:
         model(ids)
-        assert zoo.bytes_held(tracker) < 2e6
+        assert bytes_held(tracker) < 2e6
     run, truth = tracker.snapshot(), Counter(fed.flatten().tolist())
     line = run.tables().row(0, named=True)
     assert not line["exact"] and 0.02 < line["row_sample"] < 1
@@ -106,7 +107,7 @@ def test_memory_stays_flat_and_history_coarsens():
         model(ids)
         if step in (2000, 12_000):
             run = tracker.snapshot()
-            held.append(zoo.bytes_held(tracker))
+            held.append(bytes_held(tracker))
     assert held[1] < 1.2 * held[0]
     assert run.drift().height <= 129
     grid = _views.grid_by_row(run._table("embedding"), run.steps)

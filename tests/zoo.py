@@ -3,16 +3,13 @@
 A batch is `{feature: [bag, ...]}` of Python ints. Oracles never go through recviz.
 """
 
-import gc
 import random
-import types
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torchrec
@@ -427,22 +424,3 @@ def assert_drift(run, table, before, after):
         quantiles,
     )
     assert (last["step"], last["exact"]) == (run.steps - 1, True)
-
-
-def bytes_held(root):
-    """The bytes of every array that `root` reaches, other than a model's."""
-    arrays, seen, queue = {}, set(), [root]
-    while queue:
-        item = queue.pop()
-        if id(item) in seen or isinstance(
-            item, (type, types.ModuleType, types.FunctionType, nn.Module, nn.Parameter)
-        ):
-            continue
-        seen.add(id(item))
-        if isinstance(item, torch.Tensor):
-            arrays[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-        elif isinstance(item, np.ndarray):
-            arrays[id(item)] = item.nbytes
-        else:
-            queue += gc.get_referents(item)
-    return sum(arrays.values())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from recviz._names import short_names
+from recviz._names import clipped, short_names
 from recviz.plots import _bins, _charts
 from recviz.plots._canvas import FAINT, INK, Canvas, rgb
 from recviz.run import _views
@@ -24,10 +24,6 @@ _BLANK = "#f1f3f5"
 _VIRIDIS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30")
 _ANCHORS = np.array([rgb(colour) for colour in (*_VIRIDIS, "#fde725")])
 _SHADES = np.array([np.interp(np.linspace(0, 8, 32), range(9), tone) for tone in _ANCHORS.T]).T
-
-
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def _short(number: float) -> str:
@@ -93,7 +89,7 @@ def _drift(canvas: Canvas, x: int, y: int, table: TableRecord, steps: int) -> No
 
 def _table(canvas: Canvas, y: int, table: TableRecord, name: str, steps: int) -> None:
     canvas.area(12, y, WIDTH - 24, 0.5)[:] = rgb("#ccd2d9")
-    canvas.text(12, y + 8, _cut(name, 31), size=1.25)
+    canvas.text(12, y + 8, clipped(name, 31), size=1.25)
     about, skew = "" if _views.is_exact(table) else "≈", _views.skew(table)
     share = _views.touched(table) / max(table.rows, 1)
     canvas.text(12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
@@ -101,7 +97,7 @@ def _table(canvas: Canvas, y: int, table: TableRecord, name: str, steps: int) ->
     if skew is not None:
         canvas.text(12, y + 28 + 2 * _LINE, f"hottest 1% of rows take {about}{skew:.0%}:", FAINT)
     for line, hot in enumerate(_views.hottest(table, 5).to_dicts(), start=3):
-        text = _cut(hot["label"] or f"row {hot['row']}", 33)
+        text = clipped(hot["label"] or f"row {hot['row']}", 33)
         canvas.text(44, y + 32 + line * _LINE, _short(hot["count"] + hot["eval_count"]), align=1)
         canvas.text(52, y + 32 + line * _LINE, text)
     _heatmap(canvas, 298, y + 24, _views.grid_by_row(table, steps), ranked=False)
@@ -116,7 +112,7 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
         about, repeats = "" if line["duplication_exact"] else "≈", line["duplication"]
         lines.append(
             (
-                _cut(names.get(line["feature"], line["feature"]), 40),
+                clipped(names.get(line["feature"], line["feature"]), 40),
                 f"{line['mean_batch_size']:,.0f}",
                 f"{line['mean_stride']:,.0f}",
                 f"{about}{line['mean_stride'] / repeats:,.0f}" if repeats else "-",
@@ -154,7 +150,7 @@ def picture(run: Run | None) -> bytes:
     names = short_names(table.name for table in every)
     tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if run.steps else 0]
     features = _feature_lines(run, names)
-    notes = [_cut(f"Note: {note}", 150) for note in run.notes[:_MOST_NOTES]]
+    notes = [clipped(f"Note: {note}", 150) for note in run.notes[:_MOST_NOTES]]
     found = _finding_lines(run)
     top = 50 + len(found) * _LINE + 4 * bool(found)
     y = top + len(tables) * _TABLE_HEIGHT

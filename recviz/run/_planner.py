@@ -20,7 +20,7 @@ def _pooling_factors(table: TableRecord, record: RunRecord) -> dict[str, float]:
     examples: Counter[str] = Counter()
     for feature in record.features:
         if table.name in feature.tables:
-            ids[feature.name] += sum(length * bags for length, bags in feature.lengths.items())
+            ids[feature.name] += feature.ids
             examples[feature.name] += feature.examples
     if len(ids) > 1:
         del ids[table.name]  # A collection's table that was also called directly.

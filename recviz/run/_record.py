@@ -243,6 +243,10 @@ class FeatureRecord:
     last_training_step: int
     strays: tuple[Strays, ...]
 
+    @property
+    def ids(self) -> int:
+        return sum(length * bags for length, bags in self.lengths.items())
+
 
 @dataclass(frozen=True)
 class RankRecord:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from recviz._names import clipped
 from recviz.plots import _bins
 from recviz.plots._charts import band_data
 from recviz.run import _views
@@ -34,10 +35,6 @@ class Detail:
     ranks: int
     # Points of a row's history. With none, `_insights` are left out too.
     marks: int = 0
-
-
-def clipped(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def name_text(name: str) -> str:

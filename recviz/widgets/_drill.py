@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 import polars as pl
 
+from recviz._names import clipped
 from recviz.run import _views
 from recviz.widgets import _content
 from recviz.widgets._content import Json
@@ -179,9 +180,9 @@ class Drill:
         try:
             near = tracker.neighbours(table.name, row, _NEIGHBOURS)
         except (ValueError, RuntimeError) as error:
-            return _content.clipped(str(error), 400)
+            return clipped(str(error), 400)
         return {
             "row": near["row"].to_list(),
-            "label": [label and _content.clipped(label, _LABEL_LENGTH) for label in near["label"]],
+            "label": [label and clipped(label, _LABEL_LENGTH) for label in near["label"]],
             "similarity": list(map(_content.number, near["similarity"])),
         }

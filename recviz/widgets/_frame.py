@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from recviz._names import short_names
+from recviz._names import clipped, short_names
 from recviz.plots import _bins
 from recviz.widgets import _content, _insights
 from recviz.widgets._content import Detail, Json
@@ -97,7 +97,7 @@ def encode(
     several = len(run._record.ranks) > 1
     ranks = run.ranks().to_dict(as_series=False) if several else None
     spreads = _content.rank_strides(frames[0]) if several else {}
-    notes = [_content.clipped(note, _NOTE_LENGTH) for note in run.notes[:_MOST_NOTES]]
+    notes = [clipped(note, _NOTE_LENGTH) for note in run.notes[:_MOST_NOTES]]
     if len(run.notes) > _MOST_NOTES:
         notes.append(f"{len(run.notes) - _MOST_NOTES:,} more notes are in run.notes.")
 

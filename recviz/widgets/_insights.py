@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recviz._names import clipped
 from recviz.plots._charts import cache_data
 from recviz.run import _cache, _movement
 from recviz.run._findings import findings
@@ -30,7 +31,7 @@ def strip(record: RunRecord) -> Json:
         {
             "severity": finding.severity,
             "table": index_of.get(finding.table or ""),
-            "message": _content.clipped(finding.message, _FINDING_LENGTH),
+            "message": clipped(finding.message, _FINDING_LENGTH),
         }
         for finding in found[:_MOST_FINDINGS]
     ]
@@ -102,7 +103,7 @@ def table_insights(table: TableRecord, detail: Detail) -> Json:
         "histories": _histories(table, detail.marks),
         "map": {
             "row": flat.row.tolist(),
-            "label": [text and _content.clipped(text, detail.label_length // 2) for text in labels],
+            "label": [text and clipped(text, detail.label_length // 2) for text in labels],
             "path": [
                 list(map(number, ends)) for ends in np.hstack([flat.start, flat.now]).tolist()
             ],

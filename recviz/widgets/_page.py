@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
+from recviz._atomic import write_whole
 from recviz.widgets import _assets
 from recviz.widgets._frame import encode
 
@@ -50,9 +51,4 @@ def write(run: Run, path: Path) -> None:
     room = (_MOST_BYTES - len(_page(b""))) * 3 // 4
     page = _page(encode(run, most_bytes=room).data)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}.partial")
-    try:
-        partial.write_bytes(page)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, page, f".{uuid4().hex}.partial")

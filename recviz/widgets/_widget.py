@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import anywidget
 import traitlets
 
+from recviz._names import clipped
 from recviz._pace import GAP
 from recviz.widgets import _assets
-from recviz.widgets._content import clipped
 from recviz.widgets._drill import Drill
 from recviz.widgets._frame import encode
 from recviz.widgets._insights import Curves

@@ -26,10 +26,6 @@ def _by_name(record: RunRecord) -> Iterator[tuple[str, list[FeatureRecord]]]:
     return ((repr(short.get(name, name)), group) for name, group in groups.items())
 
 
-def _ids(feature: FeatureRecord) -> int:
-    return sum(length * bags for length, bags in feature.lengths.items())
-
-
 def _silence(feature: FeatureRecord, last_training_step: int) -> int:
     """For how many steps it has had no id, if that is far longer than is usual for it."""
     # Evaluating one tower alone does not silence the other's features.
@@ -60,7 +56,7 @@ def empty_feature(record: RunRecord) -> Iterator[Finding]:
 
 
 def duplication(record: RunRecord) -> Iterator[Finding]:
-    every_id = sum(map(_ids, record.features))
+    every_id = sum(feature.ids for feature in record.features)
     for name, group in _by_name(record):
         bags = distinct = 0.0
         for feature in group:
@@ -74,7 +70,8 @@ def duplication(record: RunRecord) -> Iterator[Finding]:
             distinct += sum(size * batches for size, batches in feature.distinct.items())
             distinct -= min(empty, sum(feature.distinct.values()))
         ratio = bags / distinct if distinct > 0 else 1.0
-        saved = sum(map(_ids, group)) * (1 - 1 / ratio) / every_id if ratio >= _DUPLICATION else 0
+        ids = sum(feature.ids for feature in group)
+        saved = ids * (1 - 1 / ratio) / every_id if ratio >= _DUPLICATION else 0
         if saved >= _SAVED_SHARE and bags >= _LEAST_BAGS:
             message = (
                 f"Each bag of {name} appears about {ratio:.1f} times in its batch. A variable "
