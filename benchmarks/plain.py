@@ -26,7 +26,7 @@ class Bags(nn.ModuleList):
         return sum(bag(*inputs).square().mean() for bag, inputs in zip(self, batch, strict=True))
 
 
-def clock(work: Callable[[], None], device: str) -> float:
+def clock(work: Callable[[], object], device: str) -> float:
     wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
     wait()
     start = time.perf_counter()
@@ -48,9 +48,12 @@ def small(device: str, rows: int) -> None:
 
     turns = [[clock(partial(work, tracked), device) for tracked in (False, True)] for _ in range(5)]
     plain, added = median(t[0] for t in turns), median(t[1] - t[0] for t in turns)
+    alone = median(clock(partial(model, ids), device) for ids in fed)
+    with recviz.track(model):
+        hooked = median(clock(partial(model, ids), device) for ids in fed)
     print(
-        f"nn.Embedding of {rows:,} rows, 256 ids: a call takes {plain / CALLS * 1e6:.0f} µs, and "
-        f"track adds {added / CALLS * 1e6:.1f} µs"
+        f"nn.Embedding of {rows:,} rows, 256 ids: a call takes {plain / CALLS * 1e6:.0f} µs; track "
+        f"adds {added / CALLS * 1e6:.0f} µs, and {(hooked - alone) * 1e6:.0f} µs to the median call"
     )
 
 

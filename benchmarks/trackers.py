@@ -144,7 +144,7 @@ def deltas(job: Job, meter: Meter, mode: TrackingMode, reads: int) -> None:
 def track(job: Job, meter: Meter, step: float, windows: int, dashboard: bool) -> None:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from recviz.widgets._feed import outputs_of
+    from recviz.widgets._feed import _feeds, outputs_of
 
     shell = InteractiveShell.instance()
     with recviz.track(job.model) as tracker, contextlib.redirect_stdout(io.StringIO()):
@@ -155,6 +155,7 @@ def track(job: Job, meter: Meter, step: float, windows: int, dashboard: bool) ->
             meter.take()
             job.train(READ_EVERY)
             costs.append(meter.take() / READ_EVERY)
+        frame = f"; a frame takes {_feeds[tracker]._pace.last_cost:.2f} s" if dashboard else ""
         tracker.detach()
         shell.events.trigger("post_run_cell", None)  # The last frame, while output is hidden.
     # Means, because the dashboard's frames and the marks of drift fall in few windows.
@@ -162,7 +163,7 @@ def track(job: Job, meter: Meter, step: float, windows: int, dashboard: bool) ->
     print(
         f"track, dashboard {'open' if dashboard else 'closed'}: {late * 1e3:.1f} ms a step, "
         f"{late / step:.1%}, over steps 200-{windows * READ_EVERY}; {early * 1e3:.1f} ms, "
-        f"{early / step:.1%}, over the first 200"
+        f"{early / step:.1%}, over the first 200{frame}"
     )
 
 

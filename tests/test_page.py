@@ -1,8 +1,8 @@
 """`Run.to_html`, and the file in Chromium."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,11 +102,11 @@ def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
     run.to_html(str(path))
     before = path.read_bytes()
 
-    def fill_the_disk(self, data):
-        self.write_text("half")
+    def fill_the_disk(descriptor):
+        os.ftruncate(descriptor, 4)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         run.to_html(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
