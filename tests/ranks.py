@@ -79,6 +79,7 @@ def outcome(results, name):
 def _start(folder, rank, ranks):
     environment = {
         **os.environ,
+        "PYTHONPATH": os.pathsep.join(sys.path),
         **{"RANK": str(rank), "LOCAL_RANK": str(rank)},
         **{"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)},
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
