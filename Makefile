@@ -50,7 +50,10 @@ lab: setup
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
 	    --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_ARGS)
 
-test: lint unit notebooks browser
+# The browser test waits on real time, so it has the machine to itself.
+test: setup
+	$(MAKE) --jobs=2 --output-sync=target unit lint notebooks
+	$(MAKE) browser
 
 lint: setup
 	$(BIN)/ruff check .
