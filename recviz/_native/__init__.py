@@ -34,11 +34,9 @@ _library = _load()
 built = _library is not None
 
 
-def serves(array: Any) -> bool:
-    """Whether the loops can read this numpy array or tensor, once it is contiguous."""
-    return built and (
-        type(array) is np.ndarray or (array.is_cpu and type(array).__name__ == "Tensor")
-    )
+def serves(tensor: Any) -> bool:
+    """Whether the loops can read this tensor, once it is contiguous."""
+    return built and tensor.is_cpu and type(tensor).__name__ == "Tensor"
 
 
 def address(array: Any, itemsize: int) -> int:

@@ -45,8 +45,7 @@ class FirstValues:
         """Keep the values of new rows. Returns the bytes that now wait for `settle`."""
         if not ids.is_cpu:
             return self.queue(ids)
-        if self._waiting:
-            self.settle()
+        self.settle()
         if self._last:
             rows = in_range(redirected(ids, self._rows) if self._redirects else ids, self._rows)
             self._keep(rows, self._read(rows))
@@ -83,15 +82,14 @@ class FirstValues:
     def _read_new(self, ids: Tensor) -> None:
         store = self.store = self.store or self._new_store(self._read(ids[:0].long()))
         device, live = store.device, self._in_one_piece()
-        alike = live is not None and (live.dtype, live.device) == (
-            store.whole("value").dtype,
-            device,
-        )
+        dtype = store.whole("value").dtype
+        if live is not None and (live.dtype, live.device) != (dtype, device):
+            live = None
         for added in store.claim(ids, self._redirects):
             if added.stop == added.start:
                 continue
             rows = store.whole("row")[added]
-            if live is not None and alike:
+            if live is not None:
                 take_rows(live, rows, store.whole("value")[added])
             else:
                 device = self._put(store, added, self._read(rows))
