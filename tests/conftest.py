@@ -2,10 +2,9 @@ import os
 import signal
 
 import pytest
+import switches
 import torch
 import torch.distributed as dist
-
-from recviz import _native
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +31,7 @@ def one_rank(tmp_path_factory):
 
 @pytest.fixture
 def compiled():
-    if not _native.built:
+    if not switches.has_compiled_loops():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("The compiled loops are not built. Install a C compiler, and then recviz again.")
 
@@ -43,4 +42,4 @@ def loops(request, monkeypatch):
     if request.param == "compiled":
         request.getfixturevalue("compiled")
     else:
-        monkeypatch.setattr(_native, "built", False)
+        switches.without_compiled_loops(monkeypatch)

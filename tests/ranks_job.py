@@ -5,6 +5,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
+import switches
 import torch
 import torch.distributed as dist
 import zoo
@@ -12,7 +14,6 @@ from torch import nn
 from torchrec.distributed import TrainPipelineSparseDist
 
 import recviz
-from recviz.capture._budget import Budget
 
 STEPS = 34
 
@@ -42,14 +43,15 @@ CASES = {
 
 
 def train(name, folder):
-    rank, plan_copies = dist.get_rank(), Budget.plan_copies
+    rank = dist.get_rank()
     torch.manual_seed(0)
     case = CASES[name]()
     weights = [case.weights()]
-    if name.endswith("first-lookup"):
-        Budget.plan_copies = lambda self, sizes: set()
-    with recviz.track(case.model, {"item": ["zero"]}, log_dir=folder / name) as tracker:
-        Budget.plan_copies = plan_copies
+    with pytest.MonkeyPatch.context() as patch:
+        if name.endswith("first-lookup"):
+            switches.never_copy_tables(patch)
+        tracker = recviz.track(case.model, {"item": ["zero"]}, log_dir=folder / name)
+    with tracker:
         step = case.step
         if name == "pipeline":
             pipeline = TrainPipelineSparseDist(case.model, case.optimizer, zoo.CPU)

@@ -7,6 +7,7 @@ import random
 import weakref
 
 import pytest
+import switches
 import torch
 import zoo
 from torch import nn, tensor
@@ -14,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import recviz
 from recviz import ModelDeltaTracker, TrackingMode
-from recviz.capture._delta import _windows
 
 pytestmark = [
     pytest.mark.usefixtures("one_rank", "loops"),
@@ -133,7 +133,7 @@ def test_quantized_rows_come_as_floats():
 
 @pytest.mark.parametrize("mode", [TrackingMode.ID_ONLY, EMBEDDING])
 def test_a_billion_rows(mode, monkeypatch):
-    monkeypatch.setattr(_windows, "_QUEUE_BYTES", 5000)
+    switches.shorten_delta_queue(monkeypatch)
     model = nn.Embedding.from_pretrained(torch.ones(1, 2).expand(10**9, 2))
     tracker, fed = (
         ModelDeltaTracker(model, mode=mode),
@@ -351,7 +351,7 @@ def test_a_fault_spares_training_and_refuses_reads_until_cleared(monkeypatch):
     model = nn.Embedding(9, 2)
     tracker = ModelDeltaTracker(model)
     with monkeypatch.context() as patch, pytest.warns(recviz.RecvizWarning) as caught:
-        patch.setattr(_windows.IdWindow, "add", lambda *args: 1 / 0)
+        switches.plant_fault(patch, "delta")
         for _ in range(3):
             model(tensor([3])).sum().backward()
     assert len(caught) == 1 and model.weight.grad[3].tolist() == [3, 3]

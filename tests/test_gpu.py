@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import switches
 import torch
 from torch import nn
 
 import recviz
-from recviz.capture import _clock
 
 # Each test also runs on the CPU, so that the tests themselves are known to work.
 pytestmark = [
@@ -37,7 +37,7 @@ def fed(device):
 
 def train(model, fed, monkeypatch):
     """Any wait for the device raises; inside recviz, that is a warning and so a failure."""
-    monkeypatch.setattr(_clock, "_ACCELERATOR_PAUSE", float("inf"))
+    switches.never_mark_on_accelerator(monkeypatch)
     set_mode = torch.cuda.set_sync_debug_mode if fed.is_cuda else lambda mode: None
     set_mode("error")
     try:
@@ -56,14 +56,12 @@ def test_track_never_waits_and_is_exact(device, memory, fed, monkeypatch):
         # The smaller budget's buffer holds ten of these steps, and is then counted.
         for some in fed.split(10):
             train(model, some, monkeypatch)
-            tracker._record(live=True)
-        assert all(c.store.device.type == device for c in tracker._source._state.counts.values())
-    lines = tracker._record(live=False).tables[0].lines
-    assert dict(zip(lines.row.tolist(), lines.count.tolist(), strict=True)) == Counter(
-        fed.flatten().tolist()
-    )
+            switches.rows_without_polars(tracker, live=True)
+        assert switches.devices_of_counts(tracker) == {device}
+    rows, counts, drift = switches.rows_without_polars(tracker)
+    assert dict(zip(rows.tolist(), counts.tolist(), strict=True)) == Counter(fed.flatten().tolist())
     np.testing.assert_allclose(
-        lines.drift, (model.weight.detach() - before).norm(dim=1).cpu()[lines.row], rtol=1e-5
+        drift, (model.weight.detach() - before).norm(dim=1).cpu()[rows], rtol=1e-5
     )
 
 
@@ -85,6 +83,6 @@ def test_state_follows_a_model_that_moves(device, memory):
     for place in ("cpu", device, "cpu"):
         model.to(place)(torch.tensor([1, 2, 2], device=place))
         model.weight.data[2] += 1
-    lines = tracker._record(live=False).tables[0].lines
-    assert lines.count.tolist() == [3, 6]
-    np.testing.assert_allclose(lines.drift, [0, 12], rtol=1e-5)
+    _, counts, drift = switches.rows_without_polars(tracker)
+    assert counts.tolist() == [3, 6]
+    np.testing.assert_allclose(drift, [0, 12], rtol=1e-5)

@@ -5,11 +5,12 @@ from itertools import accumulate, permutations, product
 
 import numpy as np
 import pytest
+import switches
 import torch
 from torch.overrides import TorchFunctionMode
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
-from recviz.sparse import _equal, dedup, expand
+from recviz.sparse import dedup, expand
 
 KEYS = ["a", "b", "c", "d"]
 GROUPS = [None, [["a", "c"]], [["d", "a"], ["b", "c"]], [KEYS], [[], ["b"]]]
@@ -82,15 +83,12 @@ def check_against_a_loop(kjt, bags, groups):
 @pytest.fixture(params=["real", "constant", "two bits"])
 def any_hash(request, monkeypatch):
     if request.param != "real":
-        mask = 0 if request.param == "constant" else 3
-        monkeypatch.setattr(_equal, "_mix", lambda x: x.bitwise_and_(mask))
+        switches.weaken_bag_hash(monkeypatch, 0 if request.param == "constant" else 3)
 
 
 @pytest.fixture
 def rounds(monkeypatch):
-    calls, real = [], _equal._first_alike
-    monkeypatch.setattr(_equal, "_first_alike", lambda labels: calls.append(1) or real(labels))
-    return calls
+    return switches.count_dedup_rounds(monkeypatch)
 
 
 @pytest.mark.usefixtures("any_hash")
@@ -118,7 +116,7 @@ def test_a_group_tells_where_one_feature_ends():
 
 
 def test_a_collision_costs_another_round_and_nothing_else(monkeypatch, rounds):
-    monkeypatch.setattr(_equal, "_mix", torch.Tensor.zero_)
+    switches.weaken_bag_hash(monkeypatch, 0)
     assert dedup(of_ids(a=[[1], [2], [1], [2]])).values().tolist() == [1, 2]
     assert len(rounds) == 2
 

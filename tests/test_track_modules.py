@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import switches
 import torch
 import zoo
 
 import recviz
-from recviz.capture._budget import Budget
 
 pytestmark = [
     pytest.mark.usefixtures("one_rank", "loops"),
@@ -21,7 +21,7 @@ pytestmark = [
 def origin(request, monkeypatch):
     """Both ways of knowing where a row started; the second is for tables too large to copy."""
     if request.param == "first-lookup":
-        monkeypatch.setattr(Budget, "plan_copies", lambda self, sizes: set())
+        switches.never_copy_tables(monkeypatch)
     return request.param
 
 
@@ -72,7 +72,7 @@ def test_training_is_bit_identical(name, origin):
         for batch in zoo.batches(5):
             losses.append(case.step(batch))
             if tracked:
-                tracker._frame()
+                repr(tracker)
         draws = (torch.rand(1).item(), random.random(), np.random.rand())
         return losses, draws, list(case.model.state_dict()), case.weights()
 
