@@ -1,16 +1,15 @@
 """`Run.compare`, against plain loops over the same ids."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import simulated
+import switches
 import torch
 from torch import nn
 
 import recviz
-from recviz._hashing import in_sample
 
 ROWS = 200
 
@@ -103,11 +102,20 @@ def test_a_run_equals_itself_and_an_empty_run_has_no_overlap():
 
 
 def test_tables_pair_only_when_it_is_clear_or_given():
-    one = simulated.record(1)
-
     def named(*names):
-        tables = tuple(replace(one.tables[0], name=name) for name in names)
-        return recviz.Run(replace(one, tables=tables, features=()))
+        model = nn.Module()
+        for name in names:
+            *path, last = name.split(".")
+            parent = model
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, nn.Module())
+                parent = getattr(parent, part)
+            parent.add_module(last, nn.Embedding(16, 2))
+        with recviz.track(model) as tracker:
+            for name in names:
+                model.get_submodule(name)(torch.arange(2))
+        return tracker.snapshot()
 
     def pairs(a, b, **options):
         tables = a.compare(b, **options).tables().filter(found_in="both")
@@ -136,16 +144,15 @@ def test_a_sampled_run_is_compared_on_its_sample_and_says_so():
                 model(ids)
         runs.append(tracker.snapshot())
     share = runs[0].tables()["row_sample"].item()
-    level = round(-np.log2(share))
-    a, b = (Counter(ids[in_sample(ids, level)].tolist()) for ids in fed)
+    a, b = (Counter(ids[switches.in_row_sample(ids, share)].tolist()) for ids in fed)
     comparison = runs[0].compare(runs[1], hot=4096)
     line = comparison.tables().row(0, named=True)
-    assert level and not line["exact"]
+    assert share < 1 and not line["exact"]
     assert_has(line, overlaps(a, b, int(4096 * share)))
     assert "estimates" in comparison.plot().layout.title.text
 
 
 def test_a_missing_rank_makes_estimates(tmp_path):
     simulated.write(tmp_path, simulated.record(2), rank=0, ranks=2)
-    comparison = recviz.load(tmp_path).compare(recviz.Run(simulated.record(2)))
+    comparison = recviz.load(tmp_path).compare(simulated.run(2))
     assert not comparison.tables()["exact"].item() and not comparison.features()["exact"].item()

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import simulated
 from simulated import record, write
 from test_dashboard import decode, eventually, notebook, views  # noqa: F401 (a fixture)
 
@@ -171,7 +172,7 @@ print("torch" in sys.modules)
 
 @pytest.mark.parametrize("tables", [3, 60])
 def test_256_ranks_fit_one_frame(tables):
-    random, one = np.random.default_rng(0), record(2)
+    random, one = np.random.default_rng(0), simulated.run(2)._record
     counts = random.integers(1, 10**9, (tables, 256, 3)).tolist()
     merged = replace(
         one,

@@ -2,9 +2,9 @@
 
 import os
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 import simulated
 import torch
@@ -37,12 +37,13 @@ def opened(path):
 
 @pytest.mark.browser
 def test_the_file_is_the_whole_dashboard_and_names_stay_text(tmp_path):
+    model = nn.ModuleDict({TABLE: nn.Embedding(16, 2)})
     for rank in (0, 2):
-        model = nn.ModuleDict({TABLE: nn.Embedding(16, 2)})
-        with recviz.track(model, labels={TABLE: [HOSTILE]}) as tracker:
-            model[TABLE](torch.zeros(3 + rank, dtype=torch.long))
-        part = tracker.snapshot()._record
-        part = replace(part, features=(replace(part.features[0], name=FEATURE),), notes=(HOSTILE,))
+        ids = torch.zeros(3 + rank, dtype=torch.long)
+        part = simulated.logged(
+            model, lambda _, ids=ids: model[TABLE](ids), labels={TABLE: [HOSTILE]}
+        )
+        part.manifest["features"][0]["name"], part.manifest["notes"] = FEATURE, [HOSTILE]
         simulated.write(tmp_path / "log", part, rank, 3, "finished")
     recviz.load(tmp_path / "log").to_html(tmp_path / "run.html")
 
@@ -87,18 +88,27 @@ def test_it_stays_under_8_mb_with_more_than_would_fit(tmp_path):
     with recviz.track(model, labels={"embedding": labels}) as tracker:
         for _ in range(128):
             model(torch.from_numpy(random.integers(0, 3000, 100)))
-    one = tracker.snapshot()._record
-    (table,) = one.tables
-    tables = tuple(
-        replace(table, name=f"t{i}", heat=random.integers(0, 2**32, table.heat.shape))
-        for i in range(150)
+    manifest, frames = simulated.saved(tracker.snapshot())
+    (table,) = manifest["tables"]
+    cells = pl.DataFrame({"step": range(0, 128, table["heat_steps"])}).join(
+        pl.DataFrame({"row": range(0, 3000, table["heat_rows"])}), how="cross"
     )
-    recviz.Run(replace(one, tables=tables, features=())).to_html(tmp_path / "run.html")
+    heat, names = frames["heat"].schema, pl.DataFrame({"table": [f"t{i}" for i in range(150)]})
+    frames = {
+        group: names.join(
+            frame.drop("table", strict=False), how="cross", maintain_order="left_right"
+        )
+        for group, frame in (frames | {"heat": cells}).items()
+    }
+    noise = random.integers(0, 2**32, frames["heat"].height)
+    frames["heat"] = frames["heat"].with_columns(lookups=noise).cast(heat)
+    manifest |= {"tables": [table | {"name": name} for name in names["table"]], "features": []}
+    simulated.loaded(manifest, frames).to_html(tmp_path / "run.html")
     assert 4_000_000 < (tmp_path / "run.html").stat().st_size < 8_000_000
 
 
 def test_a_failed_write_keeps_the_earlier_file(tmp_path, monkeypatch):
-    run, path = recviz.Run(simulated.record(2)), tmp_path / "new" / "run.html"
+    run, path = simulated.run(2), tmp_path / "new" / "run.html"
     run.to_html(str(path))
     before = path.read_bytes()
 

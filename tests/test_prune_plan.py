@@ -4,9 +4,9 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
+import simulated
 import torch
 from torch import nn
 
@@ -145,10 +145,11 @@ def test_refuses_sampled_counts_unless_that_table_stays_whole():
 
 
 def test_refuses_counts_that_lost_lookups():
-    record = recorded()[0]._record
-    broken = replace(record, tables=tuple(replace(t, whole=False) for t in record.tables))
+    manifest, frames = simulated.saved(recorded()[0])
+    for table in manifest["tables"]:
+        table["whole"] = False
     with pytest.raises(ValueError, match="lacks some of its lookups"):
-        recviz.Run(broken).prune_plan(0.5)
+        simulated.loaded(manifest, frames).prune_plan(0.5)
 
 
 def test_refuses_drift_that_is_unmeasured_or_not_finite():

@@ -6,16 +6,17 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import ranks_job
+import simulated
 import torch
 import zoo
 
 import recviz
-from recviz.run import _views
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,9 @@ def test_merged_ranks_equal_the_oracles(name, job, tmp_path):
     assert (run.steps, run.notes) == (ranks_job.STEPS, ())
     assert run.ranks().select("rank", "status").rows() == [(0, "finished"), (1, "finished")]
     assert run.tables()["exact"].all() and run.rows("item").filter(label="zero").height <= 1
+    manifest, saved = simulated.saved(run)
+    replicated = {facts["name"]: facts["replicated"] for facts in manifest["tables"]}
+    assert set(replicated.values()) == {name.startswith("ddp") or name.endswith("data")}
     for table in both[0]["steps_of_rows"]:
         rows = steps_of_rows(both, table)
         wanted = [(row, len(steps), min(steps), max(steps)) for row, steps in rows.items()]
@@ -79,19 +83,21 @@ def test_merged_ranks_equal_the_oracles(name, job, tmp_path):
                 quantiles, np.quantile(moved.numpy(), [0.5, 0.9, 0.99, 1]), rtol=1e-4, atol=1e-6
             )
         assert run.history(table).height > 10
-        for row, step, lookups, _ in run.history(table).rows():
+        for row, step, lookups in run.history(table).select("row", "step", "lookups").rows():
             assert lookups == sum(s <= step for s in rows[row])
 
-        record = run._table(table)
         cells = Counter((row, step) for row, steps in rows.items() for step in steps)
-        assert {(r, s): n for (s, r), n in np.ndenumerate(record.heat) if n} == cells
-        assert set(zip(record.trace.row, record.trace.step, strict=True)) == set(cells)
-        assert _views.grid_by_popularity(record, run.steps).lookups.sum() == cells.total()
-        np.testing.assert_allclose(record.vectors.now, weights[-1][record.vectors.row])
-        assert record.vectors.row.tolist() == list(rows)
+        heat = run.plot.heatmap(table).data[0].customdata.reshape(-1, 5).tolist()
+        assert {(row, step): n for n, row, _, step, _ in heat if n} == cells
+        assert set(saved["trace"].filter(table=table).select("row", "step").rows()) == set(cells)
+        ranked = run.plot.heatmap(table, order="popularity").data[0].customdata
+        assert ranked[..., 0].sum() == cells.total()
+        vectors = saved["vectors"].filter(table=table)
+        assert vectors.select("row", "column").rows() == list(product(rows, range(zoo.DIM)))
+        np.testing.assert_allclose(vectors["now"], weights[-1][list(rows)].flatten())
 
         for shard in run.shards().filter(table=table).iter_rows(named=True):
-            seen = steps_of_rows([both[shard["rank"]]], table) if record.replicated else rows
+            seen = steps_of_rows([both[shard["rank"]]], table) if replicated[table] else rows
             own = [s for row, s in seen.items() if 0 <= row - shard["first_row"] < shard["rows"]]
             assert (shard["lookups"], shard["touched"]) == (len(zoo.flat(own)), len(own))
 
@@ -163,8 +169,12 @@ def test_a_rank_that_stopped_writing_is_stale(job, tmp_path):
 def test_out_of_range_ids_from_another_rank(how, job):
     run = recviz.load(job / f"strays-{how}")
     assert run.tables().select("lookups", "out_of_range").row(0) == (2, 2)
-    strays = [(f.name, f.rank, s.count, s.examples) for f in run._record.features for s in f.strays]
-    assert strays == [("uid", 1, 2, (999_999, 41))]
+    strays = [
+        (feature["name"], feature["rank"], stray["count"], stray["examples"])
+        for feature in simulated.saved(run).manifest["features"]
+        for stray in feature["strays"]
+    ]
+    assert strays == [("uid", 1, 2, [999_999, 41])]
     assert [len(list(a.iterdir())) for a in (job / f"strays-{how}").iterdir()] == [2] * (
         1 + (how == "table")
     )
