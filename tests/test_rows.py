@@ -1,74 +1,97 @@
-"""The store of per-row state and the log in front of it, against dicts and lists."""
+"""Per-row counts and drift in tables of any size, against dicts and lists."""
+
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
+import switches
 import torch
+import zoo
 from torch import nn
 
 import recviz
-from recviz._hashing import in_sample
-from recviz.capture._arrays import narrowed
-from recviz.capture._column import Column
-from recviz.capture._rows import RowStore
-from recviz.run._views import least
+
+pytestmark = [
+    pytest.mark.usefixtures("loops"),
+    pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
+]
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
-@pytest.mark.parametrize("viewed", [False, True])
-def test_a_column_keeps_its_values_and_its_views_as_it_grows(dtype, viewed):
-    column, wanted, views = Column(torch.empty(0, 3, dtype=dtype)), torch.empty(0, 3), []
-    for length in (10, 20_000, 50_000, 50_001, 400_000):
-        filled = len(wanted)
-        column.grow(length, filled)
-        assert column.values.shape == (length, 3) and not column.values[filled:].any()
-        wanted = torch.cat([wanted, torch.randint(1, 100, (length - filled, 3))]).to(dtype)
-        column.values[filled:] = wanted[filled:]
-        assert torch.equal(column.values, wanted)
-        views += [column.values[:10]] * viewed
-    assert all(torch.equal(view, wanted[:10]) for view in views)
-    column.keep(torch.arange(0, len(wanted), 3))
-    assert torch.equal(column.values, wanted[::3])
+def vast(rows):
+    """A real table whose rows all share one row's memory."""
+    return nn.Embedding.from_pretrained(torch.ones(1, 2).expand(rows, 2))
 
 
-@pytest.mark.parametrize("rows", [40, 5000, 10**6, 10**12])
-def test_a_store_equals_a_set(rows, loops):
-    rng, held = np.random.default_rng(rows), set()
-    store = RowStore(rows, {"value": torch.empty(0)}, direct_rows=5000)
-    for turn in range(12):
-        ids = rng.integers(-3, rows + 3, rng.integers(1, 2000))
-        for added in store.claim(torch.from_numpy(ids)):
-            store["value"][added] = store["row"][added] % 1000
-        held |= {row for row in ids.tolist() if 0 <= row < rows}
+@pytest.mark.parametrize("memory", ["1GB", "64KB"])
+@pytest.mark.parametrize(
+    ("rows", "apart"),
+    [(300, 1), (4096, 1), (10**5, 32), (10**6, 1), (10**12, 2**15), (2**40, 2**25)],
+)
+def test_counts_equal_a_counter(rows, apart, memory):
+    """Ids a power of two apart are the worst for a hash table."""
+    rng, model, oracle, outside = np.random.default_rng(rows), vast(rows), Counter(), 0
+    tracker = recviz.track(model, memory=memory)
+    for turn in range(25):
+        ids = rng.integers(0, 6000, rng.integers(0, 800)) * apart % rows
+        oracle.update(ids.tolist())
+        if turn % 7 == 3:
+            ids, outside = np.append(ids, [-3, rows, rows + 2]), outside + 3
+        with suppress(IndexError):
+            model(torch.from_numpy(ids))
         if turn == 4:
-            store.clear()
-            held.clear()
-        if turn == 8:
-            store.thin()
-        wanted = np.array(sorted(held), np.int64)
-        listed, slots = store.in_order()
-        assert listed.tolist() == wanted[in_sample(wanted, store.level)].tolist()
-        assert store["value"][slots].tolist() == (listed % 1000).tolist()
+            tracker.reset()
+            oracle, outside = Counter(), 0
+        if turn % 3:
+            continue
+        run = tracker.snapshot()
+        line, counts = run.tables().row(0, named=True), zoo.counts_of(run, "embedding")
+        assert (line["lookups"], line["out_of_range"]) == (oracle.total(), outside)
+        assert line["exact"] == (line["row_sample"] == 1) and counts.keys() <= oracle.keys()
+        every = np.array(list(oracle), np.int64)
+        kept = every[switches.in_row_sample(every, line["row_sample"])].tolist()
+        assert [counts[row] for row in kept] == [oracle[row] for row in kept]
+        assert run.rows("embedding")["row"].to_list() == sorted(counts)
+    assert line["exact"] == (memory == "1GB" or rows == 300)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_and_earlier_snapshots_keep_their_values_as_more_are_touched(dtype, monkeypatch):
+    switches.never_copy_tables(monkeypatch)
+    model = nn.Embedding(400_000, 3, dtype=dtype)
+    before, order = model.weight.detach().clone(), torch.randperm(400_000)
+    tracker, counts, seen = recviz.track(model), torch.zeros(400_000, dtype=torch.int64), []
+    for length in (10, 20_000, 50_000, 50_001, 400_000):
+        model(order[:length])
+        model.weight.data[order[:length]] += 1
+        counts[order[:length]] += 1
+        seen.append((tracker.snapshot(), counts.clone(), model.weight.detach().clone()))
+    for run, counts, weights in seen:
+        rows = run.rows("embedding")
+        np.testing.assert_array_equal(rows["row"], counts.nonzero().flatten())
+        np.testing.assert_array_equal(rows["count"], counts[counts > 0])
+        zoo.assert_drift(run, "embedding", before, weights)
 
 
 @pytest.mark.parametrize("odd", [0, 2**31 - 1, 2**31, 2**32 + 5, -1, -(2**63)])
-def test_logged_ids_are_exact_copies(odd, loops):
-    ids = torch.randint(0, 100, (20_000,))[::2]
+def test_ids_are_counted_as_they_were_at_the_call(odd):
+    model, ids = vast(2**33), torch.randint(0, 100, (20_000,))[::2]
     ids[-1] = odd
-    copy = narrowed(ids)
-    assert copy.tolist() == ids.tolist() and copy.data_ptr() != ids.data_ptr()
+    wanted = Counter(row for row in ids.tolist() if row >= 0)
+    with recviz.track(model) as tracker:
+        with suppress(IndexError):
+            model(ids)
+        ids.fill_(7)
+    run = tracker.snapshot()
+    assert zoo.counts_of(run, "embedding") == wanted
+    assert run.tables()["out_of_range"].item() == (odd < 0)
 
 
-def test_narrow_and_wide_ids_are_counted_together(loops):
+def test_narrow_and_wide_ids_are_counted_together():
     far = 2**32 + 5
-    model = nn.Embedding.from_pretrained(torch.ones(1, 2).expand(far + 1, 2))
+    model = vast(far + 1)
     with recviz.track(model, manual_steps=True) as tracker:
         for row in (5, far, 5):
             model(torch.full((5000,), row))
     counted = tracker.snapshot().rows("embedding").select("row", "count")
     assert counted.rows() == [(5, 10_000), (far, 5000)]
-
-
-@pytest.mark.parametrize("most", [None, 0, 1, 17, 300, 301])
-def test_the_least_values_are_those_of_a_stable_sort(most):
-    values = np.random.default_rng(0).choice([-np.inf, 1, 2, 3, np.inf], 300)
-    assert least(values, most).tolist() == sorted(range(300), key=values.__getitem__)[:most]
