@@ -41,7 +41,7 @@ def curve_of(steps, rows, look_every=0, **options):
         for step, ids in enumerate(steps):
             model(torch.tensor(ids, dtype=torch.int64))
             if look_every and step % look_every == 0:
-                tracker._frame()
+                repr(tracker)
     return tracker.snapshot().cache_curve("embedding")
 
 
@@ -62,7 +62,7 @@ def test_two_features_of_a_table_share_its_cache():
         tracker.step()
         for batch in fed:
             case.step(batch)
-            tracker._frame()
+            repr(tracker)
             case.step(batch)
             tracker.step()
     steps = [zoo.flat(batch["iid"] + batch["seen"]) for batch in fed]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import switches
 import torch
 import zoo
 from torch import nn, tensor
@@ -36,10 +37,16 @@ def train(ids=None, optimizer=adagrad, rows=1200, every=1, loss=None, after=None
 
 
 def found(tracker):
-    """The findings by kind, which a live frame and a snapshot agree on."""
+    """The findings by kind, of which the live view prints the same errors and warnings."""
     frame = tracker.snapshot().findings()
     assert frame.columns[:4] == ["kind", "table", "severity", "message"]
-    assert tracker._frame().findings().equals(frame)
+    grave = [
+        f"{severity.capitalize()}: {message}"
+        for severity, message in frame.select("severity", "message").rows()
+        if severity != "info"
+    ]
+    live = repr(tracker).splitlines()
+    assert [line for line in live if line.startswith(("Error: ", "Warning: "))] == grave[:5]
     return {line["kind"]: line for line in frame.iter_rows(named=True)}
 
 
@@ -232,11 +239,9 @@ def test_collision_overflow(distinct_ids):
 
 
 def test_the_docs_list_every_kind():
-    from recviz.run import _findings
-
     page = Path(__file__).parents[1].joinpath("docs/findings.md").read_text()
-    checks = (*_findings._TABLE_CHECKS, *_findings._RUN_CHECKS)
-    assert len(checks) == 12 and all(f"| `{check.__name__}` |" in page for check in checks)
+    kinds = switches.kinds_of_finding()
+    assert len(kinds) == 12 and all(f"| `{kind}` |" in page for kind in kinds)
 
 
 def test_not_learning_after_a_checkpoint_was_loaded():

@@ -2,13 +2,13 @@
 
 import copy
 import io
-import os
 import signal
 import threading
 from collections import Counter
 from functools import partial
 
 import pytest
+import switches
 import torch
 import torchrec
 import zoo
@@ -17,7 +17,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import recviz
-from recviz.capture import _counts
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 
@@ -222,24 +221,28 @@ def test_lookups_and_snapshots_from_several_threads():
     assert len(seen) == 20 and all(total == counted for total, counted in seen)
 
 
-def test_an_interrupt_inside_a_hook_arrives_and_loses_nothing(monkeypatch):
-    add = _counts.Heat.add
-
-    def interrupted(*args):
-        monkeypatch.undo()
-        os.kill(os.getpid(), signal.SIGINT)
-        add(*args)
-
+@pytest.mark.parametrize("copied", [True, False], ids=["copied", "first-lookup"])
+def test_an_interrupt_inside_a_hook_arrives_and_nothing_is_half_counted(copied, monkeypatch):
+    if not copied:
+        switches.never_copy_tables(monkeypatch)
     fed, model = feed(), Model()
+    before = model.item.weight.detach().clone()
     tracker = recviz.track(model)
-    train(model, fed[:2])
-    monkeypatch.setattr(_counts.Heat, "add", interrupted)
+    train(model, fed[:3])
+    switches.interrupt_next_recording(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        model(fed[2])
+        model(fed[3])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    train(model, fed[2:])
-    assert_counted(tracker, fed)
-    assert tracker.snapshot().tables()["exact"].all()
+    train(model, fed[3:])
+    run, trained = tracker.snapshot(), Counter(fed.flatten().tolist())
+    counts = zoo.counts_of(run, "item")
+    # The call that was cut short counts in whole or not at all.
+    assert counts in (trained, trained + Counter(fed[3].flatten().tolist()))
+    assert run.steps in (len(fed), len(fed) + 1) and run.notes == ()
+    assert run.tables().select("lookups", "exact").rows() == [(counts.total(), True)]
+    assert run.features()["lookups"].item() == counts.total()
+    assert run.plot.heatmap().data[0].customdata[..., 0].sum() == counts.total()
+    zoo.assert_drift(run, "item", before, model.item.weight.detach())
 
 
 def test_scripting_says_how_and_a_copy_can_be_scripted():

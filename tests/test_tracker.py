@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import switches
 import torch
 import zoo
 from torch import nn, tensor
 
 import recviz
-from recviz.capture import _counts, _drift, _log
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 
@@ -45,16 +45,15 @@ def test_a_step_is_one_call_until_the_user_steps():
     assert (first_steps(tracker), tracker.snapshot().steps) == ([0, 1, 2, 2], 3)
 
 
-def test_towers_called_without_the_root_get_steps_and_frames():
-    model, ticks = Towers(), []
+def test_towers_called_without_the_root_get_steps():
+    model = Towers()
     tracker = recviz.track(model)
-    tracker._listen(lambda: ticks.append(tracker._frame().steps))
     for row in range(4):
         model.user(tensor([row])), model.item(tensor([row]))
+        assert repr(tracker).startswith(f"recviz Tracker: {row + 1} step")
     model(4)
     model.item(tensor([5]))
     assert first_steps(tracker) == [0, 1, 2, 3, 4, 5]
-    assert ticks == [1, 2, 3, 4, 5]
 
 
 def test_a_failed_call_does_not_stop_the_steps():
@@ -287,9 +286,11 @@ def test_non_finite_rows_are_not_hidden():
     tracker = recviz.track(model)
     model(tensor([0, 1, 2]))
     model.weight.data[1:3, 0] = tensor([torch.nan, torch.inf])
-    for run in (tracker.snapshot(), tracker._frame()):
-        np.testing.assert_equal(run.rows("embedding")["drift"].to_list(), [0, np.nan, np.inf])
-        assert np.isnan(run.drift()["max"][-1])
+    live, run = repr(tracker), tracker.snapshot()
+    np.testing.assert_equal(run.rows("embedding")["drift"].to_list(), [0, np.nan, np.inf])
+    assert np.isnan(run.drift()["max"][-1])
+    assert run.findings().filter(kind="non_finite")["message"].item() in live
+    assert live.replace("Tracker", "Run", 1) == repr(run)
 
 
 def test_a_batch_that_the_module_rejects_costs_no_other_batch():
@@ -306,24 +307,13 @@ def test_a_batch_that_the_module_rejects_costs_no_other_batch():
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "exact"),
-    [
-        (_log.Log, "append", False),
-        (_log.Batches, "pieces", False),
-        (_counts.TableCounts, "add", False),
-        (_drift, "distances", True),
-    ],
+    ("place", "exact"), [("hook", False), ("counting", False), ("drift", True)]
 )
 @pytest.mark.parametrize("as_error", [False, True])
-def test_a_fault_warns_once_and_training_goes_on(
-    owner, method, exact, as_error, monkeypatch, caplog
-):
-    def broken(*args):
-        raise ZeroDivisionError("planted")
-
+def test_a_fault_warns_once_and_training_goes_on(place, exact, as_error, monkeypatch, caplog):
     untracked, case, fed = zoo.build("ebc"), zoo.build("ebc"), zoo.batches(9)
     tracker = recviz.track(case.model)
-    monkeypatch.setattr(owner, method, broken)
+    switches.plant_fault(monkeypatch, place)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("error" if as_error else "always", recviz.RecvizWarning)
         assert [case.step(batch) for batch in fed] == [untracked.step(batch) for batch in fed]
