@@ -1,19 +1,18 @@
 """The figures and the static picture, against counts taken by plain loops."""
 
-import struct
+import base64
+import io
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from test_dashboard import notebook  # noqa: F401 (a fixture)
 from torch import nn
 
 import recviz
-from recviz.plots._charts import band_data
-from recviz.plots._picture import WIDTH, picture
-from recviz.run._record import DriftPoint
 
 
 def replay(batches, rows, name="item"):
@@ -23,6 +22,20 @@ def replay(batches, rows, name="item"):
             model[name](torch.as_tensor(ids))
             tracker.step()
     return tracker.snapshot()
+
+
+@pytest.fixture
+def picture(notebook):  # noqa: F811
+    """Gives the pixels of the static picture that a notebook keeps of a Run."""
+
+    def pixels(run):
+        recviz.show(run)
+        output = notebook.outputs[-1]
+        image = Image.open(io.BytesIO(base64.b64decode(output["data"]["image/png"])))
+        assert (image.format, image.width) == ("PNG", 2 * output["metadata"]["image/png"]["width"])
+        return np.asarray(image.convert("RGB"))
+
+    return pixels
 
 
 def test_every_heatmap_cell_holds_the_lookups_of_its_range():
@@ -69,7 +82,7 @@ def test_strides_figure():
     }
 
 
-def test_drift_figure_ends_at_the_weight_difference():
+def test_drift_figure_ends_at_the_weight_difference(picture):
     model = nn.ModuleDict({"a": nn.Embedding(5, 2), "b": nn.Embedding(5, 2)})
     with recviz.track(model) as tracker:
         for table in model.values():
@@ -82,14 +95,18 @@ def test_drift_figure_ends_at_the_weight_difference():
     both = run.plot.drift()
     assert {trace.name for trace in both.data} == {"a", "b"}
     assert "not finite" in both.layout.title.text
-    assert picture(run).startswith(b"\x89PNG")
+    assert picture(run).std() > 0
 
 
 def test_an_exact_maximum_is_not_joined_to_sampled_ones():
-    points = [DriftPoint(step, 1, 2, 3, top, exact=top == 9) for step, top in enumerate([4, 5, 9])]
-    median, *_, top = band_data(points)
-    assert (median["y"], median["text"]) == ([1, 1, 1], ["≈", "≈", ""])
-    assert top["y"] == [4, 5, None, 9]
+    model = nn.Embedding(20_000, 2)
+    with recviz.track(model) as tracker:
+        for _ in range(3):
+            model(torch.arange(20_000))
+            model.weight.data += torch.tensor([3.0, 4.0])
+    median, *_, top = tracker.snapshot().plot.drift().data
+    assert median.y == pytest.approx((5, 10, 15)) and median.text == ("≈", "≈", "")
+    assert top.y == pytest.approx((5, 10, None, 15))
 
 
 def test_bad_arguments_name_the_choices():
@@ -116,22 +133,20 @@ def test_names_stay_text():
     assert {name for trace in plot.strides().data for name in trace.y} == {escaped}
 
 
-def pixels(png):
-    width, height = struct.unpack(">II", png[16:24])
-    lines = np.frombuffer(zlib.decompress(png[png.index(b"IDAT") + 4 : -16]), np.uint8)
-    return lines.reshape(height, -1)[:, 1:].reshape(height, width, 3)
+def test_the_picture_shows_where_the_lookups_were(picture):
+    runs = [replay([[row] * 10 + [5]], 10, name="café 表") for row in (0, 4, 9)]
+    hottest = np.array([(picture(run) == (253, 231, 37)).all(axis=-1) for run in runs])
+    # The colour bars and the heatmap by popularity are the same in all three.
+    first, middle, last = (np.nonzero(own & ~hottest.all(axis=0))[0] for own in hottest)
+    assert first.max() < middle.min() and middle.max() < last.min()
 
 
-def test_the_picture_shows_where_the_lookups_were():
-    def hottest_line(row):
-        image = pixels(picture(replay([[row] * 10 + [5]], 10, name="café 表")))
-        assert image.shape[1] == 2 * WIDTH
-        return np.flatnonzero((image[:, 2 * 310] == (253, 231, 37)).all(axis=1)).mean()
-
-    assert hottest_line(0) < hottest_line(4) < hottest_line(9)
-
-
-def test_drawing_needs_no_torch():
-    modules = "recviz.plots._plots, recviz.widgets._show, recviz.widgets._feed"
-    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_drawing_needs_no_torch(tmp_path):
+    replay([[1, 2], [2]], 5).save(tmp_path)
+    script = """
+import sys, recviz
+plot = recviz.load(sys.argv[1]).plot
+plot.heatmap(), plot.strides(), plot.drift(), plot.cache(), plot.map()
+sys.exit("torch" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0

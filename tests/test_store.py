@@ -1,6 +1,5 @@
 """Saving, loading, and one process's log directory."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -15,16 +14,16 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import switches
 import torch
 import zoo
 from torch import nn, tensor
 
 import recviz
-from recviz.capture import _writer
-from recviz.run._store import _files
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 SAMPLES = Path(__file__).parent / "samples"
+ROW_COLUMNS = ("row", "count", "eval_count", "first_step", "last_step", "drift")
 
 
 def recorded(steps=9, **options):
@@ -38,12 +37,10 @@ def recorded(steps=9, **options):
     return tracker.snapshot()
 
 
-def plain(value):
-    if dataclasses.is_dataclass(value):
-        return {name: plain(part) for name, part in vars(value).items()}
-    if isinstance(value, (tuple, list)):
-        return [plain(part) for part in value]
-    return repr(value.tolist() if isinstance(value, np.ndarray) else value)
+def files(run, folder):
+    """Parquet files are named by their content, so equal manifests mean equal runs."""
+    run.save(folder)
+    return json.loads((folder / "run.json").read_text())
 
 
 def everything(run):
@@ -52,16 +49,20 @@ def everything(run):
         run.tables(),
         run.features(),
         run.strides(),
+        run.strides(deduplicated=True),
+        run.findings(),
         run.lengths(),
         run.drift(),
         run.shards(),
         run.ranks(),
     ]
-    frames += [query(table) for query in (run.rows, run.history) for table in tables]
+    queries = (run.rows, run.history, run.movers, run.cache_curve)
+    frames += [query(table) for query in queries for table in tables]
     figures = [run.plot.strides(), run.plot.drift()]
     figures += [
         run.plot.heatmap(table, order=order) for table in tables for order in ("row", "popularity")
     ]
+    figures += [plot(table) for plot in (run.plot.cache, run.plot.map) for table in tables]
     return [(f.schema, repr(f.rows())) for f in frames], [f.to_json() for f in figures], repr(run)
 
 
@@ -85,7 +86,7 @@ def test_everything_is_the_same_after_loading(steps, tmp_path):
     run = recorded(steps, log_dir=tmp_path / "log")
     run.save(tmp_path / "deep" / "run")
     loaded = recviz.load(str(tmp_path / "deep" / "run"))
-    assert plain(loaded._record) == plain(run._record)
+    assert files(loaded, tmp_path / "again") == files(run, tmp_path / "deep" / "run")
     assert everything(loaded) == everything(run) == everything(recviz.load(tmp_path / "log"))
 
 
@@ -97,30 +98,34 @@ def test_a_sampled_run_is_the_same_after_loading(tmp_path):
     run = tracker.snapshot()
     run.save(tmp_path / "run")
     assert not run.tables()["exact"].any()
-    assert plain(recviz.load(tmp_path / "run")._record) == plain(run._record)
-    assert everything(recviz.load(tmp_path / "log")) == everything(run)
+    loaded = recviz.load(tmp_path / "run")
+    assert files(loaded, tmp_path / "again") == files(run, tmp_path / "run")
+    assert everything(loaded) == everything(run) == everything(recviz.load(tmp_path / "log"))
 
 
 def test_polars_reads_the_files_directly(tmp_path):
     run = recorded()
     run.save(tmp_path)
     rows = pl.read_parquet(tmp_path / "rows-*.parquet").filter(table="sparse.embedding_bags.item")
-    assert rows.drop("table").rows() == run.rows("item").drop("label").rows()
+    assert rows.select(ROW_COLUMNS).rows() == run.rows("item").select(ROW_COLUMNS).rows()
 
 
 def test_loading_and_showing_import_no_torch(tmp_path):
     recorded(log_dir=tmp_path / "log").save(tmp_path / "run")
     script = f"""
 import sys, recviz
-from recviz.widgets import _outputs
-for name in ("run", "log"):
-    run = recviz.load({str(tmp_path)!r} + "/" + name)
+runs = [recviz.load({str(tmp_path)!r} + "/" + name) for name in ("run", "log")]
+for run in runs:
     recviz.show(run), run.plot.heatmap("item"), run.prune_plan(0.5)
-    _outputs.Outputs(run, "snapshot")
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance(ipython_dir={str(tmp_path)!r}).kernel = object()
+for run in runs:
+    recviz.show(run)
 print("torch" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.count("recviz Run: 9 steps") == 2 and output.endswith("False\n")
+    assert output.count("recviz Run: 9 steps") == output.count("static picture") == 2
+    assert output.endswith("False\n")
 
 
 def test_saving_again_replaces_the_run_and_keeps_other_files(tmp_path):
@@ -187,7 +192,7 @@ def halve(path):
         (lambda f: halve(next(f.glob("rows-*"))), r"rows-\w+\.parquet is damaged \(truncated"),
         (lambda f: next(f.glob("heat-*")).unlink(), r"heat-\w+\.parquet, which is missing"),
         (lambda f: (f / "run.json").write_text("[1]"), r"run\.json was not written by recviz"),
-        (lambda f: edit(f, version=2), r"run\.json has format version 2.*Upgrade recviz"),
+        (lambda f: edit(f, version=999), r"run\.json has format version 999.*Upgrade recviz"),
         (lambda f: edit(f, tables=[{}]), r"run\.json is damaged.*does not follow the format"),
         (lambda f: edit(f, files={"rows": "../elsewhere.parquet"}), r"run\.json is damaged"),
     ],
@@ -211,7 +216,10 @@ def test_what_is_no_run(tmp_path):
 def test_the_frozen_samples_open(name):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
     run = recviz.load(SAMPLES / name)
-    assert run.rows("item").rows() == [(1, 2, 0, 0, 1, 10.0, "tea"), (2, 1, 0, 1, 1, 5.0, None)]
+    assert run.rows("item").select(*ROW_COLUMNS, "label").rows() == [
+        (1, 2, 0, 0, 1, 10.0, "tea"),
+        (2, 1, 0, 1, 1, 5.0, None),
+    ]
     assert run.drift().select("step", "p50", "max", "exact").rows() == [
         (0, 5, 5, True),
         (1, 7.5, 10, True),
@@ -224,14 +232,13 @@ def test_the_frozen_samples_open(name):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(_writer, "_GAP", 0.01)
-    monkeypatch.setattr(_writer, "_IDLE", 0.05)
+    switches.hurry_log_writer(monkeypatch)
 
 
 def test_a_log_follows_training_off_its_thread_and_does_not_grow(tmp_path, eager, monkeypatch):
-    threads, put, sizes = set(), _files._put, []
+    threads, sync, sizes = set(), os.fsync, []
     monkeypatch.setattr(
-        _files, "_put", lambda *args: (threads.add(threading.current_thread()), put(*args))
+        os, "fsync", lambda file: (threads.add(threading.current_thread()), sync(file))
     )
     model = nn.Embedding(50, 4)
     tracker = recviz.track(model, log_dir=tmp_path, memory="200KB")
@@ -242,7 +249,7 @@ def test_a_log_follows_training_off_its_thread_and_does_not_grow(tmp_path, eager
         assert recviz.load(tmp_path).ranks()["status"].to_list() == ["running"]
         time.sleep(0.2)
         sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*.*")))
-    assert threading.main_thread() not in threads
+    assert threads and threading.main_thread() not in threads
     tracker.detach()
     assert recviz.load(tmp_path).ranks().rows() == [(0, 4000, "finished", 32_000)]
     assert sizes[1] < 1.2 * sizes[0]
@@ -280,10 +287,8 @@ def test_a_bad_disk_warns_once_and_writing_resumes(trouble, tmp_path, eager, mon
 
 
 JOB = """
-import os, sys, torch, recviz
-from recviz import _pace
-from recviz.capture import _writer
-_writer._GAP, _pace.SHARE = 0.001, 1.0
+import os, sys, pytest, torch, recviz, switches
+switches.write_log_nonstop(pytest.MonkeyPatch())
 model = torch.nn.Embedding(10, 2)
 for directory in sys.argv[1:-1]:
     if os.fork() == 0:
@@ -298,7 +303,11 @@ for _ in range(7):
 
 def test_exiting_completes_the_log_and_a_kill_leaves_what_was_flushed(tmp_path):
     *killed, exited = (tmp_path / str(index) for index in range(4))
-    job = subprocess.Popen([sys.executable, "-c", JOB, *killed, exited], start_new_session=True)
+    job = subprocess.Popen(
+        [sys.executable, "-c", JOB, *killed, exited],
+        cwd=Path(__file__).parent,
+        start_new_session=True,
+    )
     try:
         for turn, directory in enumerate(killed):
             seen = wait_for(lambda directory=directory: steps_in(directory))
