@@ -1,5 +1,6 @@
 """Trains the grocery model on two CPU ranks. Give torchrun this file and a log directory."""
 
+import gc
 import sys
 
 import grocery
@@ -28,8 +29,7 @@ def sharded(model: Recommender) -> DistributedModelParallel:
     )
 
 
-def main(log_dir: str) -> None:
-    dist.init_process_group("gloo")
+def train(log_dir: str) -> None:
     data = grocery.load(households=600)
     model = sharded(Recommender(data.rows))
 
@@ -43,7 +43,14 @@ def main(log_dir: str) -> None:
             labels = batch["label"].to_torch()
             binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
 
+
+def main(log_dir: str) -> None:
+    dist.init_process_group("gloo")
+    train(log_dir)
     dist.barrier()
+    # The model lies in reference cycles and keeps gloo's threads running. One that is still at
+    # work when Python exits aborts the process, so free the model first.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -10,6 +10,7 @@ does not hide the others:
     ranks.outcome(results, "row")          # that check's value on each rank; fails if it raised
 """
 
+import gc
 import inspect
 import os
 import pickle
@@ -19,6 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
@@ -76,6 +78,39 @@ def outcome(results, name):
     return [result[name][0] for result in results]
 
 
+def leave():
+    """End this rank's process group, and fail if gloo's threads outlive it.
+
+    They stop when the group is freed, which `destroy_process_group` does only if nothing else
+    refers to it. A thread that is left may still have a finished collective's tensors to release.
+    That takes the GIL, and asking for the GIL while Python exits aborts the process.
+    """
+    import torch.distributed as dist
+    from torchrec.distributed import comm
+
+    dist.barrier()
+    comm._INTRA_PG = comm._CROSS_PG = None  # TorchRec keeps the groups of table-row-wise sharding.
+    gc.collect()  # Sharded models refer to the group, and lie in reference cycles.
+    dist.destroy_process_group()
+    deadline = time.monotonic() + 5  # Linux lists a thread for a moment after it is joined.
+    while threads := _gloo_threads():
+        assert time.monotonic() < deadline, (
+            f"{threads} still run, so this rank could abort as it exits. Something refers to the "
+            "process group: a model in a global or a cache, or a default argument of a module "
+            "imported after init_process_group."
+        )
+        time.sleep(0.01)
+
+
+def _gloo_threads():
+    """Their names. Finds none where there is no /proc."""
+    names = []
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            names.append((thread / "comm").read_text().strip())
+    return [name for name in names if "gloo" in name]
+
+
 def _start(folder, rank, ranks):
     environment = {
         **os.environ,
@@ -93,6 +128,10 @@ def _start(folder, rank, ranks):
 def _be_a_rank(folder, rank, ranks):
     import torch.distributed as dist
 
+    # Imported later, these would keep the group: they have `group.WORLD` as a default argument.
+    for module in ("nn.functional", "optim"):
+        import_module(f"torch.distributed.{module}")
+
     path, function, args = pickle.loads((folder / "job").read_bytes())
     sys.path.insert(0, str(path.parent))
     work = function and getattr(import_module(path.stem), function)
@@ -105,8 +144,7 @@ def _be_a_rank(folder, rank, ranks):
         sys.argv = [str(path), *map(str, args)]
         runpy.run_path(str(path), run_name="__main__")
     (folder / f"{rank}.result").write_bytes(pickle.dumps(result))
-    dist.barrier()
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

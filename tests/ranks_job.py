@@ -87,6 +87,8 @@ def skewed(folder):
 
 
 if __name__ == "__main__":
+    import ranks
+
     dist.init_process_group("gloo")
     folder = Path(sys.argv[1])
     for name in CASES:
@@ -95,5 +97,4 @@ if __name__ == "__main__":
         strays(how, folder)
     strays("table", folder)
     skewed(folder)
-    dist.barrier()
-    dist.destroy_process_group()
+    ranks.leave()
