@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, find_namespace_packages, setup
 
 SOURCE = "recviz/_native/loops.c"
-# Optional: with no C compiler the install goes on, and recviz uses torch operations instead.
+# Optional: with no C compiler the install goes on, and recviz uses numpy instead.
 loops = Extension(
     "recviz._native._loops",
     [SOURCE],

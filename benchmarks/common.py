@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import platform
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -18,8 +19,8 @@ import torch
 from torch import Tensor, nn
 
 from recviz import _native
-from recviz.capture import _hooks
-from recviz.capture._delta import _feed
+from recviz.deltas import _router
+from recviz.model import _hooks
 
 TABLES, ROWS, DIM, BATCH, READ_EVERY = 26, 500_000, 32, 2048, 50
 
@@ -49,9 +50,10 @@ class Zipf:
 
 
 class Meter:
-    """CPU seconds in the functions that it wraps, plus those of every other thread."""
+    """Seconds in the functions that it wraps, by `clock`, plus the CPU's in every other thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
+        self._clock = clock
         self._seconds = 0.0
         self._inside = False
         self._elsewhere = self._other_threads()
@@ -65,26 +67,30 @@ class Meter:
         def timed(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return function(*args, **kwargs)
-            self._inside, start = True, time.thread_time()
+            self._inside, start = True, self._clock()
             try:
                 return function(*args, **kwargs)
             finally:
                 self._inside = False
-                self._seconds += time.thread_time() - start
+                self._seconds += self._clock() - start
 
         return timed
 
     def take(self) -> float:
         """The seconds since the last call."""
+        return sum(self.take_apart())
+
+    def take_apart(self) -> tuple[float, float]:
+        """Those of this thread, and of the others."""
         before, self._elsewhere = self._elsewhere, self._other_threads()
         seconds, self._seconds = self._seconds, 0.0
-        return seconds + max(self._elsewhere - before, 0)
+        return seconds, max(self._elsewhere - before, 0)
 
     @contextmanager
     def on_recviz(self) -> Iterator[None]:
         """Time every way in which a training step enters recviz."""
         entrances = [(kind, "__call__") for kind in (_hooks.Hook, *_hooks.Hook.__subclasses__())]
-        entrances += [(_feed, "_on_backward"), (_feed.Feed, "_finish")]
+        entrances += [(_router, "_on_backward"), (_router.Router, "_finish")]
         originals = [(owner, name, getattr(owner, name)) for owner, name in entrances]
         for owner, name, original in originals:
             setattr(owner, name, self.wrap(original))
@@ -106,13 +112,19 @@ def bytes_held(root: object) -> int:
     while queue:
         item = queue.pop()
         opaque = (type, types.ModuleType, types.FunctionType, nn.Module, nn.Parameter)
-        if id(item) in seen or isinstance(item, opaque) or type(item).__name__ == "Kernel":
+        if (
+            id(item) in seen
+            or isinstance(item, (*opaque, threading.Thread))
+            or type(item).__name__ == "Kernel"
+        ):
             continue
         seen.add(id(item))
         if isinstance(item, Tensor):
             arrays[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
         elif isinstance(item, np.ndarray):
-            arrays[id(item)] = item.nbytes
+            while isinstance(item.base, np.ndarray):
+                item = item.base
+            arrays[item.ctypes.data] = item.nbytes
         else:
             queue += gc.get_referents(item)
     return sum(arrays.values())

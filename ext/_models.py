@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 from torch import nn
 
 from recviz._names import listing
-from recviz.capture._adapters import has_embeddings
+from recviz.model import has_embeddings
 
 # `_`, `__` and `_12` are IPython's memory of outputs, which may be long-replaced models.
 _OUTPUT_NAME = re.compile(r"_+|_\d+")

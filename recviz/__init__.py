@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recviz._errors import RecvizWarning
-    from recviz.capture._delta._modes import TrackingMode
-    from recviz.capture._delta._tracker import ModelDeltaTracker
-    from recviz.capture._delta._windows import DeltaRows
     from recviz.capture._tracker import Tracker, track
+    from recviz.deltas._modes import TrackingMode
+    from recviz.deltas._tracker import ModelDeltaTracker
+    from recviz.deltas._windows import DeltaRows
     from recviz.run._prune import PrunePlan
-    from recviz.run._run import Run
-    from recviz.run._store._load import load
+    from recviz.run._run import Run, load
     from recviz.widgets._show import show
 
 __version__ = "0.1.0"
@@ -35,14 +34,14 @@ __all__ = [
 
 # Loaded on first use, so that importing recviz costs nothing and needs no torch.
 _HOMES = {
-    "DeltaRows": "recviz.capture._delta._windows",
-    "ModelDeltaTracker": "recviz.capture._delta._tracker",
+    "DeltaRows": "recviz.deltas._windows",
+    "ModelDeltaTracker": "recviz.deltas._tracker",
     "PrunePlan": "recviz.run._prune",
     "RecvizWarning": "recviz._errors",
     "Run": "recviz.run._run",
     "Tracker": "recviz.capture._tracker",
-    "TrackingMode": "recviz.capture._delta._modes",
-    "load": "recviz.run._store._load",
+    "TrackingMode": "recviz.deltas._modes",
+    "load": "recviz.run._run",
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }

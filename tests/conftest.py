@@ -36,7 +36,7 @@ def compiled():
         stop("The compiled loops are not built. Install a C compiler, and then recviz again.")
 
 
-@pytest.fixture(params=["compiled", "torch"])
+@pytest.fixture(params=["compiled", "numpy"])
 def loops(request, monkeypatch):
     """Both ways of counting. The second is that of a GPU, and of an install with no compiler."""
     if request.param == "compiled":

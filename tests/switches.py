@@ -7,10 +7,10 @@ import signal
 from pkgutil import resolve_name
 
 _FAULTS = {
-    "hook": "recviz.capture._log.Log.append",
-    "counting": "recviz.capture._counts.TableCounts.add",
-    "drift": "recviz.capture._drift.distances",
-    "delta": "recviz.capture._delta._windows.IdWindow.add",
+    "hook": "recviz.capture._buffer.IdBuffer.append",
+    "counting": "recviz.count._counter.Counter.count",
+    "drift": "recviz.capture._starts._read",
+    "delta": "recviz.deltas._windows.IdWindow.add",
 }
 
 
@@ -49,45 +49,36 @@ def interrupt_next_recording(monkeypatch):
         return call
 
     # The first lies between giving new rows their slots and filling those.
-    for name in ("recviz.capture._baseline.take_rows", _FAULTS["hook"]):
+    for name in ("recviz.model._first_values.as_array", _FAULTS["hook"]):
         monkeypatch.setattr(name, interrupting(resolve_name(name)))
 
 
 def hurry_log_writer(monkeypatch):
     """Write a log soon after each step, and soon after the last."""
     monkeypatch.setattr("recviz.capture._writer._GAP", 0.01)
-    monkeypatch.setattr("recviz.capture._writer._IDLE", 0.05)
+    monkeypatch.setattr("recviz.capture._writer._REST", 0)
+    monkeypatch.setattr("recviz.capture._recorder._PAUSE", 0.05)
 
 
 def write_log_nonstop(monkeypatch):
     """Write a log as often as possible, whatever that costs training."""
     monkeypatch.setattr("recviz.capture._writer._GAP", 0.001)
-    monkeypatch.setattr("recviz._pace.SHARE", 1.0)
-
-
-def never_mark_on_accelerator(monkeypatch):
-    """Marking drift is the one wait for the device that training is meant to have."""
-    monkeypatch.setattr("recviz.capture._clock._ACCELERATOR_PAUSE", float("inf"))
+    monkeypatch.setattr("recviz.capture._writer._REST", 0)
 
 
 def shorten_delta_queue(monkeypatch):
     """A delta tracker merges the ids that wait after every few hundred."""
-    monkeypatch.setattr("recviz.capture._delta._windows._QUEUE_BYTES", 5000)
+    monkeypatch.setattr("recviz.deltas._windows._QUEUE_BYTES", 5000)
 
 
-def rows_without_polars(tracker, live=False):
-    """The first table's `row`, `count` and `drift` as arrays, of a snapshot or a live view."""
-    lines = tracker._record(live=live).tables[0].lines
-    return lines.row, lines.count, lines.drift
-
-
-def devices_of_counts(tracker):
-    return {counts.store.device.type for counts in tracker._source._state.counts.values()}
+def rows_without_polars(tracker):
+    """The first table's lines in a snapshot, as arrays."""
+    return tracker._recorder.record().lines[0]
 
 
 def in_row_sample(rows, share):
     """Which of these rows are in the uniform sample of a table whose `row_sample` is `share`."""
-    return resolve_name("recviz._hashing.in_sample")(rows, round(1 / share).bit_length() - 1)
+    return resolve_name("recviz.count._hashing.in_sample")(rows, round(1 / share).bit_length() - 1)
 
 
 def kinds_of_finding():

@@ -1,9 +1,9 @@
 // The panel of accessed rows: the heatmap, and the hottest rows beside it.
 
-import { absence, coarseness, createChart, outline } from "./chart.js";
+import { absence, createChart, outline } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { records } from "./frame.js";
-import { createRowList } from "./rowlist.js";
+import { createRowList, lateRemark } from "./rowlist.js";
 
 function heatTrace({ lookups, rowEdges, stepEdges: x, colours: [zmin, zmax], exact }, order) {
   const y = order === "popularity" ? rowEdges.map((edge) => edge + 1) : rowEdges;
@@ -52,23 +52,23 @@ export function createAccessPanel(change) {
     const grid = table.detail?.[order];
     const reason = absence(frame, table);
     toggle.press(order);
-    list.show(records(table.detail?.hottest), (line) => line.row === row);
-    hot.remark(table.exact ? "" : "Among the rows whose counts were kept.");
+    const hottest = records(table.detail?.hottest);
+    list.show(hottest, (line) => line.row === row);
+    hot.remark(table.detail?.trulyHottest === false && "Among the rows whose counts were kept.", lateRemark(hottest));
     heat.remark(
       !reason && grid.exact && "Blank cells had no lookups.",
-      grid?.exact === false && table.whole && "≈ Estimated from a sample of the lookups.",
-      !table.whole && "≈ Some lookups are missing; see the notes above.",
-      !reason && coarseness(frame, table),
+      grid?.exact === false && table.complete && "≈ Estimated from a sample of the lookups.",
+      !table.complete && "≈ Some lookups are missing; see the notes above.",
     );
     if (reason) return chart.say(reason);
     const trace = heatTrace(grid, order);
     // Steps, rows and ranks are whole numbers, which short axes would tick in fractions.
-    const xaxis = frame.steps < 8 ? { dtick: 1 } : {};
+    const xaxis = table.detail.steps < 8 ? { dtick: 1 } : {};
     const yaxis = order === "row" && table.rows < 8 ? { dtick: 1 } : {};
     const key = order === "row" ? "row" : "rank";
     drawn = { x: trace.x, y: trace.y, table: table.index, key };
     const edges = ([first, last]) => [first, last + 1];
-    const steps = choice?.step ?? [0, frame.steps - 1];
+    const steps = choice?.step ?? [0, table.detail.steps - 1];
     const marked = choice?.[key] && outline(edges(steps), edges(choice[key]));
     await chart.draw(Plotly, order, table.index, [trace], { xaxis, yaxis, ...marked });
   }

@@ -1,6 +1,6 @@
 // The panel of the cache curve, with the sizes that reach some round hit rates.
 
-import { absence, createChart, leftOut } from "./chart.js";
+import { absence, createChart } from "./chart.js";
 import { box, section } from "./dom.js";
 import { about, bytes, percent, whole } from "./format.js";
 import { createList } from "./list.js";
@@ -39,8 +39,7 @@ export function createCachePanel() {
 
   async function draw({ Plotly, frame, table }) {
     const cache = table.detail?.cache;
-    const missing = cache === null ? "No lookups were traced." : leftOut(frame);
-    const reason = absence(frame, table) || (cache ? "" : missing);
+    const reason = absence(frame, table) || (cache ? "" : "No lookups were traced.");
     list.show(reason ? [] : sizings(cache, table));
     curve.remark(
       cache && `Over each step's distinct rows, in steps ${cache.steps.map(whole).join("–")}.`,

@@ -130,9 +130,4 @@ export function absence(frame, table) {
 }
 
 export const leftOut = ({ offline }) =>
-  offline ? "Left out to keep this file small." : "Loads when the kernel is idle.";
-
-export function coarseness({ offline }, table) {
-  if (table.full) return "";
-  return `Reduced to fit many tables${offline ? "" : "; it sharpens when the kernel is idle"}.`;
-}
+  offline ? "Left out to keep this file small." : "Loading this table…";

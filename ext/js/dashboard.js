@@ -6,7 +6,7 @@ import { box, chooser, element, setText } from "./dom.js";
 import { createDriftPanel } from "./drift.js";
 import { createDrill } from "./drill.js";
 import { createFindings } from "./findings.js";
-import { counted } from "./format.js";
+import { counted, whole } from "./format.js";
 import { decodeFrame } from "./frame.js";
 import { createOverview } from "./overview.js";
 import { createRanksPanel } from "./ranks.js";
@@ -28,12 +28,12 @@ function setChildren(parent, texts, create) {
 }
 
 /**
- * Draws into `host`. `plotly` is a promise of plotly.js, and `onFocus(index)` asks for a table
- * in full detail, where there is a kernel to ask. Returns {update(frameBytes, status, message),
+ * Draws into `host`. `plotly` is a promise of plotly.js, and `onLook(index)` asks for a table's
+ * charts, where there is a kernel to ask. Returns {update(frameBytes, status, message),
  * destroy()}; the message says why there is no frame, or no newer one. `kernel`, if any, is described
  * in drill.js.
  */
-export function mountDashboard(host, { plotly, onFocus, kernel }) {
+export function mountDashboard(host, { plotly, onLook, kernel }) {
   const choice = kernel?.choice ?? null;
   const state = { tab: "access", table: choice?.table ?? null, choice, row: null };
   const findings = createFindings(change);
@@ -51,7 +51,8 @@ export function mountDashboard(host, { plotly, onFocus, kernel }) {
   const [badge, totals, notes] = ["rv-status", "rv-totals", "rv-notes"].map((name) => box(name));
   const stage = box("rv-stage");
   const waiting = box("rv-message rv-waiting");
-  const controls = box("rv-controls", tabs.node, element("label", {}, "Table", picker));
+  const age = box("rv-print rv-age");
+  const controls = box("rv-controls", tabs.node, age, element("label", {}, "Table", picker));
   const content = box("", findings.node, overview.node, controls, stage, drill.node);
   waiting.hidden = content.hidden = true;
   const root = box(
@@ -68,14 +69,36 @@ export function mountDashboard(host, { plotly, onFocus, kernel }) {
   let unread = null;
   let [stale, drawing, failure] = [false, false, null];
 
+  // By table: the latest charts that any frame has had.
+  const details = new Map();
+
+  function keepDetails(frame, fresh) {
+    for (const detail of fresh) {
+      details.set(frame.tables[detail.table].fullName, { ...detail, current: true });
+    }
+    frame.tables.forEach((table, index) => {
+      const detail = details.get(table.fullName);
+      // After a reset or a restart, what was kept is of another run.
+      if (detail && (detail.steps > frame.steps || detail.lookups > table.lookups)) {
+        details.delete(table.fullName);
+      } else if (detail?.lookups) {
+        // The kernel sends the charts that it keeps up with every frame.
+        const behind = !detail.current && detail.lookups < table.lookups;
+        table.detail = { ...detail, behind };
+      } else if (!table.lookups) table.detail = detail;
+      if (detail) detail.current = false;
+      table.index = index;
+    });
+  }
+
   async function draw() {
     root.classList.toggle("rv-dark", isDark(host));
     if (unread) {
       const bytes = unread;
       unread = null;
-      state.frame = await decodeFrame(bytes);
-      state.frame.offline = !onFocus;
-      state.frame.tables.forEach((table, index) => (table.index = index));
+      const [frame, ...fresh] = await decodeFrame(bytes);
+      state.frame = Object.assign(frame, { offline: !onLook });
+      keepDetails(frame, fresh);
     }
     const { frame } = state;
     setText(badge, (badge.dataset.status = state.status ?? ""));
@@ -96,9 +119,10 @@ export function mountDashboard(host, { plotly, onFocus, kernel }) {
     setChildren(picker, frame.tables.map(({ name }) => name), (name) => new Option(name, name));
     if (picker.selectedIndex !== table.index) picker.selectedIndex = table.index;
     tabs.press(state.tab);
+    setText(age, table.detail?.behind ? `As of step ${whole(table.detail.steps - 1)}` : "");
     const panel = panels[state.tab];
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
-    if (!table.full && table.lookups) onFocus?.(table.index);
+    if (table.lookups || state.table != null) onLook?.(table.index);
     overview.draw({ ...state, table });
     findings.draw(state);
     drill.node.hidden = !["access", "drift"].includes(state.tab);

@@ -1,11 +1,11 @@
 // The panel of drift: quantiles over time, a map, drift against lookups, and the rows that moved.
 
-import { absence, coarseness, createChart, leftOut, outline } from "./chart.js";
+import { absence, createChart, outline } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { counted, finite, percent, rowHover } from "./format.js";
 import { records } from "./frame.js";
 import { createMapTracer } from "./map.js";
-import { createRowList } from "./rowlist.js";
+import { createRowList, lateRemark } from "./rowlist.js";
 
 const pointTrace = (lines) => ({
   x: lines.map((line) => line.lookups),
@@ -38,13 +38,15 @@ export function createDriftPanel(change) {
     const unmeasured = detail?.bands[0].x.length ? "" : "Drift was not measured for this table.";
     const reason = absence(frame, table) || unmeasured;
     toggle.press(ranking);
-    list.show(records(detail?.[ranking]), (line) => line.row === row);
+    const ranked = records(detail?.[ranking]);
+    list.show(ranked, (line) => line.row === row);
     const adjusted = ranking === "movers";
     moved.remark(
-      adjusted && !reason && (detail.movers ? "Against rows with as many lookups." : leftOut(frame)),
-      !(table.driftExact && (table.listsAll || !adjusted)) && "≈ Among a sample of the rows.",
+      adjusted && !reason && "Against rows with as many lookups.",
+      !reason && !(table.driftExact && detail.allRows) && "≈ Among the hottest rows and a sample.",
+      lateRemark(ranked),
     );
-    const mapped = !reason && detail.map?.row.length > 0;
+    const mapped = !reason && detail.map.row.length > 0;
     map.remark(
       mapped && "Arrows run from start to now.",
       mapped && `The axes show ${percent(detail.explained)} of the variance.`,
@@ -52,18 +54,17 @@ export function createDriftPanel(change) {
     bands.remark(
       detail?.bands[0].text.includes("≈") && "≈ The lines come from a sample of the rows.",
       typeof table.driftMax === "string" && "Some weights are not finite, which leaves gaps.",
-      !reason && coarseness(frame, table),
     );
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));
-    const xaxis = frame.steps < 8 ? { dtick: 1 } : {};
+    const xaxis = detail.steps < 8 ? { dtick: 1 } : {};
     await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis });
     const extremes = [...records(detail.hottest), ...records(detail.moved)];
     const points = [records(detail.sample), extremes].map(pointTrace);
     const marked = choice?.drift && outline(choice.lookups, choice.drift);
     await charts[1].draw(Plotly, "scatter", table.index, points, marked ?? {});
     if (mapped) await charts[2].draw(Plotly, "map", table.index, mapTraces(table));
-    else charts[2].say(detail.map ? "No row's values were kept." : leftOut(frame));
+    else charts[2].say("No row's values were kept.");
   }
 
   const sections = [bands, map, scatter, moved].map(({ node }) => node);

@@ -8,7 +8,7 @@ import { createRowDetail } from "./rowdetail.js";
 import { createRowList, ROW_COLUMNS } from "./rowlist.js";
 
 // Milliseconds of quiet before asking: after typing, and after a frame outdates the answer.
-// An answer costs the kernel a snapshot, which must not happen at every frame.
+// An answer costs the kernel a pass over the table, which must not happen at every frame.
 const [ASK_AFTER, ASK_AGAIN_AFTER] = [200, 1500];
 
 const stepColumn = (title, key) => ({ title, value: (l) => l[key], text: (l) => whole(l[key]) });
@@ -88,7 +88,7 @@ export function createDrill(change, kernel) {
     const lines = answer ? records(answer.rows) : matching(known, choice);
     const total = answer?.total ?? lines.length;
     const ranked = table.detail?.hottest.row.length ?? 0;
-    const all = answer ? answer.all : (choice.rank ? ranked : known.size) >= table.touched;
+    const all = Boolean(answer) || (choice.rank ? ranked : known.size) >= table.touched;
     const count = `${all && table.exact ? "" : "At least "}${counted(total, "row")}`;
     setText(summary, `${total || all ? count : "No row at hand"} ${described(choice)}`);
     list.node.hidden = !lines.length;
@@ -98,7 +98,6 @@ export function createDrill(change, kernel) {
       answer && answer.steps !== frame.steps && `As of step ${whole(answer.steps - 1)}.`,
       !all && !kernel && `This file holds ${whole(known.size)} of the table's touched rows.`,
       !all && !answer && choice.rank && `Only the ${ranked} hottest rows' ranks are at hand.`,
-      answer && !all && "The tracker is gone, so only the last frame's rows are known.",
       choice.drift && answer && "These are all the rows in the box, plotted or not.",
       choice.step &&
         "Only a row's first and last step are known, so some may have skipped these steps." +

@@ -5,7 +5,17 @@ export function inflate(bytes, format) {
   return new Response(stream).arrayBuffer();
 }
 
-export async function decodeFrame(bytes) {
+/** The overview, and then the details of some tables. */
+export function decodeFrame(bytes) {
+  const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+  const parts = [];
+  for (let at = 0; at < view.byteLength; at += 4 + view.getUint32(at, true)) {
+    parts.push(new Uint8Array(view.buffer, view.byteOffset + at + 4, view.getUint32(at, true)));
+  }
+  return Promise.all(parts.map(decodePart));
+}
+
+async function decodePart(bytes) {
   const buffer = await inflate(bytes, "deflate");
   const size = new DataView(buffer).getUint32(0, true);
   const planes = new Uint8Array(buffer, 4 + size);

@@ -33,7 +33,7 @@ const TABLE_COLUMNS = [
     title: "Lookups",
     help: "In training and evaluation, without padding",
     value: (table) => table.lookups,
-    text: (table) => about(table.whole, whole(table.lookups)),
+    text: (table) => about(table.complete, whole(table.lookups)),
   },
   {
     title: "Out of range",

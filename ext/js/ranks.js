@@ -1,6 +1,6 @@
 // The panel of ranks: a line per rank, and its load from all tables and from the chosen one.
 
-import { absence, createChart, leftOut } from "./chart.js";
+import { absence, createChart } from "./chart.js";
 import { box, section } from "./dom.js";
 import { about, whole } from "./format.js";
 import { records } from "./frame.js";
@@ -68,7 +68,7 @@ export function createRanksPanel() {
     // Ranks in trouble come first, so that they are in sight among hundreds.
     list.show([...lines.filter(isAbsent), ...lines.filter((line) => !isAbsent(line))]);
     const [total, own] = [(line) => line.lookups, (line) => line.own?.lookups ?? 0];
-    const reason = absence(frame, table) || (load ? "" : leftOut(frame));
+    const reason = absence(frame, table);
     all.remark(imbalance(lines, total));
     one.entitle(`Load per rank, ${table.name}`);
     one.remark(!reason && imbalance(lines, own));

@@ -18,13 +18,16 @@ function facts(line) {
   if (line?.lookups == null) return "";
   if (!line.lookups) return "Never looked up.";
   const steps = `first at step ${whole(line.first)} and last at ${whole(line.last)}`;
-  return `${counted(line.lookups, "lookup")}, ${steps}. Drift ${measure(line.drift)}.`;
+  const from = (step) => (step == null ? "" : ` since step ${whole(step)}`);
+  const lookups = counted(line.lookups, "lookup");
+  const counts = line.countFrom == null ? `${lookups}, ${steps}` : lookups + from(line.countFrom);
+  return `${counts}. Drift ${measure(line.drift)}${from(line.driftFrom)}.`;
 }
 
-/** A frame's marks, up to the row as it is now. */
+/** A frame's checkpoints, up to the row as it is now. */
 function untilNow(history, line, step) {
-  const marks = records(history).filter((mark) => mark.step < step);
-  return line?.lookups ? [...marks, { ...line, step }] : marks;
+  const points = records(history).filter((point) => point.step < step);
+  return line?.lookups ? [...points, { ...line, step }] : points;
 }
 
 export function createRowDetail(change) {
@@ -52,12 +55,12 @@ export function createRowDetail(change) {
     if (list.node.hidden) setText(absent, neighbours);
     else list.show(records(neighbours));
     const known = table.detail?.histories?.[row];
-    const marks = answer ? records(answer.history) : untilNow(known, line, frame.steps - 1);
-    unfollowed.hidden = marks.length > 1;
+    const points = answer ? records(answer.history) : untilNow(known, line, (table.detail ?? frame).steps - 1);
+    unfollowed.hidden = points.length > 1;
     for (const { node } of over) node.hidden = !unfollowed.hidden;
     if (!unfollowed.hidden) return;
-    const [x, subject] = [marks.map(({ step }) => step), `${table.index} ${row}`];
-    const trace = (key) => [{ x, y: marks.map((mark) => finite(mark[key])) }];
+    const [x, subject] = [points.map(({ step }) => step), `${table.index} ${row}`];
+    const trace = (key) => [{ x, y: points.map((point) => finite(point[key])) }];
     const axes = { xaxis: frame.steps < 8 ? { dtick: 1 } : {} };
     await charts[0].draw(Plotly, "rowLookups", subject, trace("lookups"), axes);
     await charts[1].draw(Plotly, "rowDrift", subject, trace("drift"), axes);

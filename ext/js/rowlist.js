@@ -3,15 +3,28 @@
 import { decimal, measure, whole } from "./format.js";
 import { createList } from "./list.js";
 
+// A row that turned heavy after memory ran short is known only from some step.
+const late = (step, text) => (step == null ? text : `${text}*`);
+const since = (step) => (step == null ? "" : `Measured from step ${whole(step)}`);
+export const lateRemark = (lines) =>
+  lines.some((line) => (line.countFrom ?? line.driftFrom) != null) &&
+  "* Measured from when the row turned heavy. Click it for the step.";
+
 export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
   { title: "Label", words: true, when: (line) => line.label, text: (line) => line.label ?? "" },
-  { title: "Lookups", value: (line) => line.lookups, text: (line) => whole(line.lookups) },
+  {
+    title: "Lookups",
+    value: (line) => line.lookups,
+    text: (line) => late(line.countFrom, whole(line.lookups)),
+    tip: (line) => since(line.countFrom),
+  },
   {
     title: "Drift",
     help: "L2 distance from the row's value when tracking began",
     value: (line) => line.drift,
-    text: (line) => measure(line.drift),
+    text: (line) => late(line.driftFrom, measure(line.drift)),
+    tip: (line) => since(line.driftFrom),
     alarm: (line) => typeof line.drift === "string",
   },
   {

@@ -96,8 +96,8 @@ export function createStridesPanel(change) {
     lengths.entitle(feature ? `Bag lengths of ${feature.name}` : "Bag lengths");
     spread.entitle(feature ? `Strides of ${feature.name} per rank` : "Strides per rank");
     spread.node.hidden = !frame.ranks;
-    const detail = feature?.detail;
-    spread.remark(detail?.ranks && "The mean, with a line from the smallest to the largest.");
+    const detail = table.detail?.features[own.indexOf(feature)];
+    spread.remark(detail && "The mean, with a line from the smallest to the largest.");
     const sampled = detail && !feature.exact;
     strides.remark(
       sampled && "≈ Deduplicated strides come from a sample of the batches.",
@@ -114,7 +114,7 @@ export function createStridesPanel(change) {
     await charts[0].draw(Plotly, "strides", subject, both, barAxis(detail.strides));
     const bags = [barTrace(detail.lengths, "Length")];
     await charts[1].draw(Plotly, "lengths", subject, bags, barAxis(detail.lengths));
-    if (!detail.ranks) return charts[2].say(leftOut(frame));
+    if (!frame.ranks) return;
     await charts[2].draw(Plotly, "spread", subject, [spreadTrace(detail.ranks)], rankAxis(frame));
   }
 

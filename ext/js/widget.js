@@ -4,6 +4,7 @@ import { mountDashboard } from "./dashboard.js";
 import { importPlotly } from "./library.js";
 
 const PAGE_PLOTLY = Symbol.for("recviz.plotly");
+const PAGE_DOORS = Symbol.for("recviz.doors");
 
 async function fetchPlotly(model) {
   try {
@@ -24,8 +25,39 @@ function sharedPlotly(model) {
   }));
 }
 
-function kernelOf(model) {
-  const view = Math.random().toString(36).slice(2);
+/** A comm on a subshell, which the kernel hears while a cell runs. */
+async function openSideDoor(kernel) {
+  const comm = kernel.createComm("recviz");
+  comm.commsOverSubshells = "perComm";
+  await comm.subshellStarted;
+  comm.open({});
+  return comm;
+}
+
+async function sideDoor(model) {
+  const kernel = model.widget_manager?.kernel;
+  if (!kernel?.supportsSubshells) return null;
+  // One for the page, since each costs the kernel a thread. A restart closes it.
+  const doors = (globalThis[PAGE_DOORS] ??= new WeakMap());
+  const known = doors.get(kernel);
+  if (known && (await known).isDisposed && doors.get(kernel) === known) doors.delete(kernel);
+  if (!doors.has(kernel)) doors.set(kernel, openSideDoor(kernel));
+  return doors.get(kernel);
+}
+
+/** Returns a function that tells the kernel which table this view shows. */
+function lookerOf(model, view) {
+  let [shown, serial] = [null, 0];
+  return (look) => {
+    if (shown === look) return;
+    const message = { look: (shown = look), view, serial: ++serial };
+    model.send(message);
+    const widget = model.get("address");
+    sideDoor(model).then((comm) => comm?.send({ ...message, widget })).catch(console.warn);
+  };
+}
+
+function kernelOf(model, view) {
   let serial = 0;
   let awaited = null;
   model.on("msg:custom", (message) => {
@@ -43,15 +75,9 @@ function kernelOf(model) {
 
 export default {
   render({ model, el }) {
-    let asked = null;
-    function onFocus(index) {
-      // Asking once keeps two views of one widget from taking the focus in turns for ever.
-      if (asked === index) return;
-      model.set("focus", (asked = index));
-      model.save_changes();
-    }
-    const kernel = kernelOf(model);
-    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onFocus, kernel });
+    const view = Math.random().toString(36).slice(2);
+    const [onLook, kernel] = [lookerOf(model, view), kernelOf(model, view)];
+    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onLook, kernel });
     const traits = ["frame", "status", "message"];
     const update = () => dashboard.update(...traits.map((name) => model.get(name)));
     for (const name of traits) model.on(`change:${name}`, update);

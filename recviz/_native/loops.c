@@ -1,7 +1,8 @@
-/* Inner loops for arrays on the CPU. Each has a twin in torch or numpy that gives the same result.
+/* The inner loops, in plain C with no Python in it; __init__.py calls them through ctypes.
  *
- * This is plain C with no Python in it; __init__.py calls it through ctypes. Ids may be the user's
- * own memory, so each is read once and checked before it indexes anything. */
+ * Ids may be the user's own memory, so each is read once and checked before it indexes anything.
+ * Nothing here that keeps state allocates: a loop that runs out of room returns, and Python makes
+ * more. The structures are those of recviz/count. */
 
 #include <stdint.h>
 #include <stdlib.h>
@@ -12,7 +13,10 @@ typedef uint64_t u64;
 typedef int32_t i32;
 
 #define INLINE static inline __attribute__((always_inline))
-#define PREFETCH(base, bytes) __builtin_prefetch((const void *)((uintptr_t)(base) + (u64)(bytes)))
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+/* Into the second cache, which can wait for more lines at once than the first. */
+#define PREFETCH(base, bytes) \
+    __builtin_prefetch((const void *)((uintptr_t)(base) + (u64)(bytes)), 0, 2)
 /* How many ids ahead memory is asked for: about one trip to DRAM. */
 #define AHEAD 32
 #define NO_MEMORY (-1)
@@ -30,24 +34,19 @@ INLINE u64 mix(u64 value) {
     return value ^ value >> 32;
 }
 
-INLINE int in_sample(u64 row, i64 level) { return !level || !(mix(row) << (64 - level)); }
+INLINE int in_sample(u64 row, i64 halvings) { return !halvings || !(mix(row) << (64 - halvings)); }
 
-i64 sampled(const i64 *rows, i64 n, i64 level, i64 *positions) {
-    i64 kept = 0;
-    for (i64 i = 0; i < n; i++) {
-        positions[kept] = i;
-        kept += in_sample(rows[i], level);
-    }
-    return kept;
-}
-
-/* A RowStore's index. `bits` is log2 of the size of a hashed map, and 0 for a direct one. */
+/* A RowStore. Each record starts with its row. `bits` is log2 of the size of a hashed map, and 0
+ * for a direct one. */
 
 typedef struct {
-    i64 size, capacity, level, table_rows, bits;
+    i64 size, capacity, halvings, rows, bits, width;
     i32 *map;
-    i64 *row;
+    char *records;
+    u64 *seen;
 } Store;
+
+INLINE i64 *record(const Store *s, i64 slot) { return (i64 *)(s->records + slot * s->width); }
 
 INLINE u64 home(const Store *s, u64 row) { return s->bits ? row * SPREAD >> (64 - s->bits) : row; }
 
@@ -55,24 +54,17 @@ INLINE u64 home(const Store *s, u64 row) { return s->bits ? row * SPREAD >> (64 
 INLINE i32 *entry(const Store *s, u64 row) {
     u64 at = home(s, row);
     if (s->bits)
-        while (s->map[at] >= 0 && (u64)s->row[s->map[at]] != row)
+        while (s->map[at] >= 0 && (u64)*record(s, s->map[at]) != row)
             at = (at + 1) & (((u64)1 << s->bits) - 1);
     return s->map + at;
 }
 
-/* Asks for the map's entry for a far id, and returns the likely slot of a nearer one. */
-INLINE i64 look_ahead(const Store *s, const i64 *ids, i64 left) {
-    if (left <= 2 * AHEAD) return 0;
+/* Asks for the map's entry for a far id, and for the record of a nearer one. */
+INLINE void look_ahead(const Store *s, const i64 *ids, i64 left) {
+    if (left <= 2 * AHEAD) return;
     PREFETCH(s->map, 4 * home(s, ids[2 * AHEAD]));
     u64 near = ids[AHEAD];
-    i64 slot = s->map[near < (u64)s->table_rows ? home(s, near) : 0];
-    if (s->bits) PREFETCH(s->row, 8 * slot);
-    return slot;
-}
-
-INLINE i32 add_row(Store *s, i32 *place, u64 row) {
-    s->row[s->size] = row;
-    return *place = s->size++;
+    PREFETCH(s->records, s->width * s->map[near < (u64)s->rows ? home(s, near) : 0]);
 }
 
 i64 find(const Store *store, const i64 *rows, i64 n, i32 *slots) {
@@ -80,7 +72,7 @@ i64 find(const Store *store, const i64 *rows, i64 n, i32 *slots) {
     for (i64 i = 0; i < n; i++) {
         look_ahead(&s, rows + i, n - i);
         u64 row = rows[i];
-        slots[i] = row < (u64)s.table_rows ? *entry(&s, row) : -1;
+        slots[i] = row < (u64)s.rows ? *entry(&s, row) : -1;
     }
     return n;
 }
@@ -89,66 +81,41 @@ i64 find(const Store *store, const i64 *rows, i64 n, i32 *slots) {
 i64 enter(const Store *store, i64 first) {
     Store s = *store;
     for (i64 slot = first; slot < s.size; slot++) {
-        look_ahead(&s, s.row + slot, s.size - slot);
-        *entry(&s, s.row[slot]) = slot;
+        if (slot + AHEAD < s.size) PREFETCH(s.map, 4 * home(&s, *record(&s, slot + AHEAD)));
+        *entry(&s, *record(&s, slot)) = slot;
     }
     return s.size;
 }
 
-/* Gives new sampled rows a slot. An id out of range is the row `stray`, or if that is -1, none.
- * Like `count`, it starts at `i` and returns where it stopped: at `n`, or for want of a slot. */
-i64 claim(Store *store, i64 i, const i64 *ids, i64 n, i64 stray) {
-    Store s = *store;
-    for (; i < n; i++) {
-        look_ahead(&s, ids + i, n - i);
-        u64 row = ids[i];
-        if (row >= (u64)s.table_rows && (row = stray) >= (u64)s.table_rows) continue;
-        i32 *place = entry(&s, row);
-        if (*place >= 0 || !in_sample(row, s.level)) continue;
-        if (s.size == s.capacity) break;
-        add_row(&s, place, row);
-    }
-    store->size = s.size;
-    return i;
+INLINE void prefetch_row(const char *values, u64 offset, i64 width) {
+    for (i64 byte = 0; byte < width && byte < 256; byte += 64) PREFETCH(values, offset + byte);
+    PREFETCH(values, offset + width - 1);
 }
 
-/* Counts runs of ids, each with a step and a mode. Steps must not fall. */
-i64 count(Store *store, i64 i, const i64 *ids, i64 n, const i64 *sizes, const i32 *steps,
-          const char *training, i64 *trained, i64 *evaluated, i32 *first_step, i32 *last_step) {
-    Store s = *store;
-    for (i64 run = 0, end = 0; i < n; run++) {
-        i64 *counts = training[run] ? trained : evaluated;
-        i32 step = steps[run];
-        for (end += sizes[run]; i < end; i++) {
-            i64 soon = look_ahead(&s, ids + i, n - i);
-            PREFETCH(counts, 8 * soon);
-            PREFETCH(last_step, 4 * soon);
-            u64 row = ids[i];
-            if (row >= (u64)s.table_rows) continue;
-            i32 *place = entry(&s, row), slot = *place;
-            if (slot < 0) {
-                if (!in_sample(row, s.level)) continue;
-                if (s.size == s.capacity) goto full;
-                first_step[slot = add_row(&s, place, row)] = step;
-            }
-            counts[slot]++;
-            last_step[slot] = step;
-        }
-    }
-full:
-    store->size = s.size;
-    return i;
-}
-
-/* Sets each id's bit. An id out of range sets the bit `rows`. */
-i64 mark(const i64 *ids, i64 n, i64 rows, u64 *bits) {
-    if (n > rows / 512)  /* Most of the bitmap will be needed, and in order it comes sooner. */
-        for (i64 byte = 0; byte < rows / 8; byte += 64) PREFETCH(bits, byte);
+/* Sets each id's bit, and lists those whose bit was clear. An id out of range is the row `stray`,
+ * or if that is -1, none. Without `bits`, every id is listed. */
+INLINE i64 unseen(const i64 *ids, i64 n, u64 rows, u64 stray, u64 *bits, i64 *fresh) {
+    i64 kept = 0;
     for (i64 i = 0; i < n; i++) {
-        u64 row = ids[i];
-        row = row < (u64)rows ? row : (u64)rows;
-        bits[row / 64] |= (u64)1 << row % 64;
+        u64 row = ids[i], bit;
+        if (RARELY(row >= rows) && (row = stray) >= rows) continue;
+        if (fresh) fresh[kept] = row;
+        bit = (u64)1 << row % 64;
+        kept += !bits || !(bits[row / 64] & bit);
+        if (bits) bits[row / 64] |= bit;
     }
+    return kept;
+}
+
+/* Where most of a bitmap will be needed, it comes sooner in order. */
+INLINE void prefetch_bits(const u64 *bits, i64 rows, i64 ids) {
+    if (bits && ids > rows / 512)
+        for (i64 byte = 0; byte < rows / 8; byte += 64) PREFETCH(bits, byte);
+}
+
+i64 mark(const i64 *ids, i64 n, i64 rows, i64 stray, u64 *bits) {
+    prefetch_bits(bits, rows, n);
+    if (bits) unseen(ids, n, rows, stray, bits, NULL);
     return n;
 }
 
@@ -167,12 +134,45 @@ i64 unmark(u64 *bits, i64 words, i64 *rows) {
     return n;
 }
 
+/* Gives each new sampled row a record, with its `width` bytes of `values` if there are any.
+ * Returns how many ids it took: all, unless the store is full. */
+i64 claim(Store *store, const i64 *ids, i64 n, i64 stray, const char *values, i64 stride,
+          i64 width) {
+    Store s = *store;
+    i64 done = 0, fresh[2048];
+    prefetch_bits(s.seen, s.rows, n);
+    /* A table that is held whole has room for every id, though none is to spare. */
+    for (i64 room; done < n && (room = s.capacity < s.rows ? s.capacity - s.size : n);) {
+        i64 taken = n - done < room ? n - done : room, kept = 0;
+        taken = taken < 2048 ? taken : 2048;
+        i64 listed = unseen(ids + done, taken, s.rows, stray, s.seen, fresh);
+        for (i64 i = 0; i < listed; i++) {
+            fresh[kept] = fresh[i];
+            kept += in_sample(fresh[i], s.halvings);
+        }
+        for (i64 i = -AHEAD / 2; i < kept; i++) {
+            if (i + AHEAD / 2 < kept) {
+                PREFETCH(s.map, 4 * home(&s, fresh[i + AHEAD / 2]));
+                if (values) prefetch_row(values, fresh[i + AHEAD / 2] * stride, width);
+            }
+            if (i < 0) continue;
+            i32 *place = entry(&s, fresh[i]);
+            if (*place >= 0) continue;
+            i64 *new = record(&s, *place = s.size++);
+            if (values) prefetch_row((char *)new, 8 * s.width, width);
+            *new = fresh[i];
+            if (values) memcpy(new + 1, values + fresh[i] * stride, width);
+        }
+        done += taken;
+    }
+    store->size = s.size;
+    return done;
+}
+
 /* Copies rows of `width` bytes that lie `stride` apart. Stops at a row that is out of range. */
 i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows, i64 n, char *out) {
     for (i64 i = 0; i < n; i++) {
-        if (i + AHEAD / 2 < n)
-            for (i64 byte = 0; byte < width && byte < 256; byte += 64)
-                PREFETCH(values, (u64)rows[i + AHEAD / 2] * stride + byte);
+        if (i + AHEAD / 2 < n) prefetch_row(values, (u64)rows[i + AHEAD / 2] * stride, width);
         u64 row = rows[i];
         if (row >= (u64)held) return i;
         memcpy(out + i * width, values + row * stride, width);
@@ -180,94 +180,165 @@ i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows,
     return n;
 }
 
-/* Returns whether every id lies in [0, 2**31), and so was copied exactly. */
-i64 narrow(const i64 *restrict ids, i64 n, i32 *restrict out) {
-    u64 any = 0;
-    for (i64 i = 0; i < n; i++) {
-        any |= ids[i];
-        out[i] = ids[i];
+/* Counting. count/_table.py says what each part is for. */
+
+typedef struct { i64 size, capacity, halvings, *items; } List;
+typedef struct { i64 row, lookups[2]; i32 first_step, last_step; } Row;
+typedef struct { Row row; i64 votes; } Contender;
+typedef struct { i64 table, start, stop, step, evaluating, padding; } Piece;
+
+typedef struct {
+    Store *store;
+    List *heavy, *row_sample, *lookup_sample, *reuse_trace;
+    Contender *contenders;
+    i64 *heat;
+    uint32_t *reached;
+    i64 first_row, bands, row_shift, step_shift, steps_covered, bar, contender_bar;
+    i64 lookups, eval_lookups, out_of_range, padding, untrained;
+} Table;
+
+/* Ids are counted this many at a time. Every list and store has that much room to spare. */
+#define BATCH 512
+#define CONTENDERS 1024
+#define VOTES 8
+#define MOST_VOTES 64
+#define EXACT_GROUPS 2048
+
+INLINE void push(List *list, i64 item) { list->items[list->size++] = item; }
+
+INLINE void push_pair(List *list, i64 first, i64 second) {
+    list->items[2 * list->size] = first;
+    list->items[2 * list->size++ + 1] = second;
+}
+
+/* A lookup of a row that has no record. Returns whether the row has earned one. */
+INLINE int contend(const Table *t, u64 row, const Piece *piece) {
+    Contender *place = t->contenders + (mix(row) >> 54) % CONTENDERS;
+    if ((u64)place->row.row != row) {
+        if (--place->votes > 0) return 0;
+        *place = (Contender){{row, {0, 0}, piece->step, 0}, 0};
     }
-    return !(any >> 31);
+    place->votes = place->votes + VOTES < MOST_VOTES ? place->votes + VOTES : MOST_VOTES;
+    place->row.lookups[piece->evaluating]++;
+    place->row.last_step = piece->step;
+    return place->row.lookups[0] + place->row.lookups[1] >= t->contender_bar;
 }
 
-/* The rest work on consecutive runs of values, whose `sizes` the caller has checked. */
-
-i64 run_sums(const i64 *values, const i64 *sizes, i64 runs, u64 *sums) {
-    for (i64 run = 0; run < runs; values += sizes[run++]) {
-        u64 sum = 0;
-        for (i64 i = 0, n = sizes[run]; i < n; i++) sum += values[i];
-        sums[run] = sum;
-    }
-    return runs;
-}
-
-i64 run_hashes(const i64 *values, const i64 *sizes, i64 runs, i64 position, u64 *hashes) {
-    for (i64 run = 0; run < runs; values += sizes[run++]) {
-        u64 sum = 0;
-        for (i64 i = 0, n = sizes[run]; i < n; i++) sum += mix((u64)i * position + values[i]);
-        hashes[run] = sum;
-    }
-    return runs;
-}
-
-/* A value adds one to the cell `starts[run] + (value >> shift)`. */
-i64 histogram(const i64 *values, const i64 *sizes, i64 runs, const i64 *starts, i64 shift,
-              i64 *cells, i64 most) {
-    for (i64 run = 0; run < runs; values += sizes[run++])
-        for (i64 i = 0, n = sizes[run], start = starts[run]; i < n; i++) {
-            u64 cell = start + ((u64)values[i] >> shift);
-            if (cell < (u64)most) cells[cell]++;
-        }
-    return runs;
-}
-
-/* Keeps the rows that are `in_trace` at a level from 1, and rewrites the sizes. */
-i64 traced(const i64 *rows, i64 *sizes, i64 runs, i64 level, i64 *out) {
-    i64 kept = 0, least = INT64_MAX - (i64)(UINT64_MAX >> level);
-    for (i64 run = 0; run < runs; run++) {
-        i64 n = sizes[run], before = kept;
-        for (i64 i = 0; i < n; i++) {
-            out[kept] = rows[i];
-            kept += (i64)(rows[i] * SPREAD) >= least;
-        }
-        rows += n;
-        sizes[run] = kept - before;
-    }
-    return kept;
-}
-
-/* A hash table whose entries count only if their `tag` is at least `since`. It must not hash by
- * SPREAD, which chose a trace's rows and would pile them all into one corner. */
-
-typedef struct { i64 key, tag; } Seen;
-
-INLINE Seen *seek(Seen *table, int bits, i64 key, i64 since) {
-    u64 at = mix(key) >> (64 - bits);
-    while (table[at].tag >= since && table[at].key != key) at = (at + 1) & (((u64)1 << bits) - 1);
-    return table + at;
-}
-
-/* Keeps each value's first appearance in its run, and rewrites the sizes. */
-i64 firsts(const i64 *values, i64 *sizes, i64 runs, i64 *out) {
-    int bits = 4;
-    for (i64 run = 0; run < runs; run++)
-        while ((i64)1 << bits < (sizes[run] < 1024 ? 8 : 2) * sizes[run]) bits++;
-    Seen *table = calloc((size_t)1 << bits, sizeof(Seen));
-    if (!table) return NO_MEMORY;
+/* Leaves out the ids that are no lookups, and gives the others to the heatmap and the sample. */
+static i64 sift(Table *t, const Piece *piece, const i64 *ids, i64 n, i64 ahead, i64 *rows) {
+    const u64 held = t->store->rows, padding = piece->padding, first_row = t->first_row;
+    const int shift = t->row_shift, halvings = t->lookup_sample->halvings;
+    i64 *restrict heat = t->heat + (piece->step >> t->step_shift) * t->bands;
     i64 kept = 0;
-    for (i64 run = 0; run < runs; run++) {
-        i64 n = sizes[run], before = kept;
-        for (i64 i = 0; i < n; i++) {
-            Seen *seen = seek(table, bits, values[i], run + 1);
-            out[kept] = values[i];
-            kept += seen->tag <= run;
-            *seen = (Seen){values[i], run + 1};
+    for (i64 i = 0; i < n; i++) {
+        u64 row = ids[i];
+        if (RARELY(row >= held || row == padding)) {
+            *(row < held ? &t->padding : &t->out_of_range) += 1;
+            continue;
         }
-        values += n;
-        sizes[run] = kept - before;
+        rows[kept++] = row;
+        heat[(row + first_row) >> shift]++;
     }
-    free(table);
+    /* The ids that follow are only prefetched for, but that too indexes the map. */
+    for (i64 i = 0; i < 2 * AHEAD; i++)
+        rows[kept + i] = i < ahead && (u64)ids[n + i] < held ? ids[n + i] : 0;
+    for (i64 window = t->lookups >> halvings; window << halvings < t->lookups + kept; window++) {
+        u64 at = (window << halvings | (mix(window) & (((u64)1 << halvings) - 1))) - t->lookups;
+        if (at < (u64)kept) push_pair(t->lookup_sample, rows[at], piece->step);
+    }
+    t->lookups += kept;
+    t->eval_lookups += piece->evaluating * kept;
     return kept;
+}
+
+/* Returns whether a contender has earned a record. Most tables are `plain`: they have a direct map
+ * and no sample, and are training. They get a copy of this loop with those tests left out. */
+INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, const int plain) {
+    Store s = *t->store;
+    if (plain) s.bits = s.halvings = 0;
+    Row *records = (Row *)s.records;
+    uint32_t *reached = t->reached;
+    const i32 step = piece->step;
+    const i64 bar = t->bar, evaluating = plain ? 0 : piece->evaluating;
+    /* A row is traced if its global number times SPREAD is in the top of the signed range. */
+    const u64 traced_span = UINT64_MAX >> t->reuse_trace->halvings;
+    const u64 traced_origin = (u64)INT64_MAX - t->first_row * SPREAD;
+    int earned = 0;
+    for (i64 i = 0; i < n; i++) {
+        PREFETCH(s.map, 4 * home(&s, rows[i + 2 * AHEAD]));
+        PREFETCH(records, sizeof(Row) * s.map[home(&s, rows[i + AHEAD])]);
+        u64 row = rows[i];
+        int traced = traced_origin - row * SPREAD <= traced_span;
+        int sampled = in_sample(row, s.halvings);
+        i32 *place = entry(&s, row), slot = *place;
+        if (slot < 0) {
+            if (!sampled) {
+                if (traced) push_pair(t->reuse_trace, row + t->first_row, step);
+                earned |= contend(t, row, piece);
+                continue;
+            }
+            records[slot = *place = t->store->size++] = (Row){row, {0, 0}, step, -1};
+            if (in_sample(row, t->row_sample->halvings)) push(t->row_sample, row);
+        }
+        Row *own = records + slot;
+        if (RARELY(traced) && own->last_step != step)
+            push_pair(t->reuse_trace, row + t->first_row, step);
+        own->last_step = step;
+        i64 trained = own->lookups[0], evaluated = own->lookups[1], total = trained + evaluated + 1;
+        own->lookups[evaluating]++;
+        if (RARELY(total == bar)) push(t->heavy, row);
+        if (!sampled) {
+            if (total == 1) own->first_step = step;
+            continue;
+        }
+        if (RARELY(evaluating | evaluated) && !trained) t->untrained += evaluating ? 1 : -evaluated;
+        /* The groups of count/_histogram.py. Group 0 takes what the others do not. */
+        reached[total < EXACT_GROUPS ? total : 0]++;
+        if (RARELY(total % 64 == 0) && total >= EXACT_GROUPS) {
+            int shift = 58 - __builtin_clzll(total);
+            if (total >> shift << shift == total)
+                reached[EXACT_GROUPS + 32 * (shift - 7) + (total >> shift)]++;
+        }
+    }
+    return earned;
+}
+
+INLINE int is_full(const List *list) { return list->size >= list->capacity; }
+
+static int needs_room(const Table *t, i64 step) {
+    if (step >= t->steps_covered) return 1;
+    const Store *s = t->store;
+    return (s->size + BATCH > s->capacity && s->capacity < s->rows) || is_full(t->heavy) ||
+           is_full(t->row_sample) || is_full(t->lookup_sample) || is_full(t->reuse_trace);
+}
+
+/* Counts the pieces of `ids` from `first` on. Returns `n`, or the piece whose table needs room. */
+i64 count(Table **tables, Piece *pieces, i64 first, i64 n, const i64 *ids, i64 end) {
+    i64 rows[BATCH + 2 * AHEAD];
+    for (Piece *piece = pieces + first; piece < pieces + n; piece++) {
+        Table *t = tables[piece->table];
+        while (piece->start < piece->stop) {
+            if (needs_room(t, piece->step)) return piece - pieces;
+            i64 start = piece->start;
+            piece->start = piece->stop - start > BATCH ? start + BATCH : piece->stop;
+            i64 kept = sift(t, piece, ids + start, piece->start - start, end - piece->start, rows);
+            int plain = !(t->store->bits || t->store->halvings || piece->evaluating);
+            if (plain ? count_rows(t, piece, rows, kept, 1) : count_rows(t, piece, rows, kept, 0))
+                return piece - pieces;
+        }
+    }
+    return n;
+}
+
+/* A hash table of positions from 1. It must not hash by SPREAD, which chose a trace's rows and
+ * would pile them all into one corner. */
+
+typedef struct { i64 key, position; } Seen;
+
+INLINE Seen *seek(Seen *table, int bits, i64 key) {
+    u64 at = mix(key) >> (64 - bits);
+    while (table[at].position && table[at].key != key) at = (at + 1) & (((u64)1 << bits) - 1);
+    return table + at;
 }
 
 /* Where each entry's row last appeared, or -1. */
@@ -276,14 +347,14 @@ i64 previous_of(const i64 *rows, i64 n, i32 *previous) {
     Seen *table = calloc((size_t)1 << bits, sizeof(Seen));
     for (i64 i = 0, held = 0; table && i < n; i++) {
         if (i + AHEAD < n) PREFETCH(table, sizeof(Seen) * (mix(rows[i + AHEAD]) >> (64 - bits)));
-        Seen *seen = seek(table, bits, rows[i], 1);
-        previous[i] = seen->tag - 1;
-        held += !seen->tag;
+        Seen *seen = seek(table, bits, rows[i]);
+        previous[i] = seen->position - 1;
+        held += !seen->position;
         *seen = (Seen){rows[i], i + 1};
         if (held >> (bits - 1)) {
             Seen *larger = calloc((size_t)4 << bits, sizeof(Seen));
             for (i64 at = 0; larger && at < (i64)1 << bits; at++)
-                if (table[at].tag) *seek(larger, bits + 2, table[at].key, 1) = table[at];
+                if (table[at].position) *seek(larger, bits + 2, table[at].key) = table[at];
             free(table);
             table = larger;
             bits += 2;

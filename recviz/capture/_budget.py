@@ -1,46 +1,59 @@
-"""Shares the user's `memory` among a tracker's buffers, counts and copies of weights."""
+"""Shares the user's `memory` among a tracker's buffer, counts, samples and starting values."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from recviz.capture._adapters._base import Table
-from recviz.capture._guard import world
-from recviz.capture._rows import RowStore
+import numpy as np
+
+from recviz.count._table import Shape
+from recviz.model import Table, world
 
 _LEAST = 64_000
-# A counted row's slot and its entry in a direct map.
+# A counted row's record and its entry in a direct map.
 _COUNT_BYTES = 36
-# Thinning a store this small frees nothing that matters.
-_TINY_STORE = 64
+# What a table may hold whatever its size: its heatmap, histogram, history and heavy rows.
+_FIXED_BYTES = 400_000
+# A watched row's history, and how many rows may be watched however little `memory` is.
+_WATCH_BYTES, _LEAST_WATCHED = 5000, 1000
+# How many weights, over all tables, one checkpoint compares.
+_CHECKPOINT_VALUES = 1 << 20
+
+
+def most_watched(memory: int) -> int:
+    return max(memory // 8 // _WATCH_BYTES, _LEAST_WATCHED)
 
 
 class Budget:
-    def __init__(self, limit: int, tables: Sequence[Table]) -> None:
+    def __init__(self, limit: int, tables: Sequence[Table], watched: int) -> None:
         if limit < _LEAST:
             raise ValueError(f'memory={limit:,} bytes is too little. Give at least "64KB".')
-        # Past 64 MB, a longer buffer makes counting no cheaper.
-        self.log_bytes = min(limit // 16, 64 << 20)
+        self._limit, self._tables = limit, tables
+        # A longer queue would only hide for longer that counting cannot keep up.
+        self.buffer_bytes = min(limit // 16, 64 << 20)
         self.direct_rows = min(limit // 8 // 4 // len(tables), 1 << 22)
-        self.counts: list[RowStore] = []
-        self.baselines: list[RowStore] = []
-        self._tables = tables
-        self._limit = limit
-        # The eighth left out is for the buffer and the samples of lookups.
-        self._room = limit - limit // 8
+        # For counts and starting values. The eighth left out is for the buffer and the samples.
+        fixed = _FIXED_BYTES * len(tables) + _WATCH_BYTES * watched
+        self.room = max(limit - limit // 8 - fixed, limit // 2)
 
-    def sample_size(self, table: Table) -> int:
-        """Entries in one table's trace. With a trail of a quarter as many, each takes 16 bytes."""
-        size = self._limit // 16 // 16 // len(self._tables)
+    def shape(self, table: Table, watched: np.ndarray) -> Shape:
+        # An entry of the trace takes 16 bytes, and there are half as many sampled lookups.
+        trace = self._limit // 16 // 24 // len(self._tables)
         # The ranks that share a table's lookups share its sample, which bounds the merged run.
         if table.held < table.rows or table.is_replica:
-            size = min(size, max(size // world()[1], 8192))
-        return max(size, 256)
+            trace = min(trace, max(trace // world()[1], 8192))
+        rows = _CHECKPOINT_VALUES // len(self._tables) // max(table.dim, 1)
+        sizes = min(max(rows, 512), 4096), max(trace, 256)
+        return Shape(table.rows, table.first_row, table.held, watched, *sizes)
+
+    def left_by_counts(self) -> int:
+        """What starting values can count on: counts may take up to half of the room."""
+        counts = sum(table.held for table in self._tables) * _COUNT_BYTES
+        return self.room - min(counts, self.room // 2)
 
     def plan_copies(self, sizes: Mapping[Table, int]) -> set[Table]:
         """Which tables, of these sizes in bytes, to copy whole. Counts have first claim."""
-        counts = sum(table.held for table in self._tables) * _COUNT_BYTES
-        spare = self._room - min(counts, self._room // 2)
+        spare = self.left_by_counts()
         if sum(sizes.values()) > spare:
             spare //= 2  # The other half is for the touched rows of the tables left over.
         chosen = set()
@@ -48,31 +61,6 @@ class Budget:
             if sizes[table] > spare:
                 break
             spare -= sizes[table]
-            self._room -= sizes[table]
+            self.room -= sizes[table]
             chosen.add(table)
         return chosen
-
-    def make_room(self, asker: RowStore, more: int) -> None:
-        """Thin stores until `more` bytes fit, or `asker` was thinned. Drift gives way first."""
-        stores = (*self.baselines, *self.counts)
-        while sum(store.nbytes for store in stores) + more > self._room:
-            sizes = {store: store.nbytes for store in stores}
-            sizes[asker] += more
-            drift_first = sum(sizes[store] for store in self.baselines) > self._room // 8
-            pools = (self.baselines, self.counts) if drift_first else (self.counts, self.baselines)
-            for pool in pools:
-                able = [
-                    s for s in pool if s.size > _TINY_STORE or (s is asker and self._big(s, more))
-                ]
-                if able:
-                    break
-            else:
-                return
-            victim = max(able, key=sizes.__getitem__)
-            victim.thin()
-            if victim is asker:
-                return
-
-    def _big(self, store: RowStore, more: int) -> bool:
-        """Whether an all but empty store is about to take in enough to matter."""
-        return more > self._room // 16 and store.level < 32

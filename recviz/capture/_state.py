@@ -1,151 +1,294 @@
-"""Everything that a Tracker has recorded since it was attached or reset."""
+"""Everything that a Tracker has recorded since it was attached or reset, and the worker's job."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from recviz._names import listing
-from recviz.capture._adapters._base import Call, Found, Source, Table, Unseen
+from recviz._repeat import Repeater
 from recviz.capture._budget import Budget
-from recviz.capture._counts import TableCounts
-from recviz.capture._drift import TableDrift, stored_bytes
-from recviz.capture._features import FeatureStats, describe
-from recviz.capture._guard import Notes, bookkeeping, world
-from recviz.capture._log import Batches, Entry, Log, Malformed, Pieces
-from recviz.capture._marks import Marks
+from recviz.capture._buffer import Block, IdBuffer
+from recviz.capture._starts import Starts, TableStarts, stored_bytes
+from recviz.capture._tracked import Choice, Seen, TrackedTable, row_bytes
+from recviz.count._batches import EVALUATING, LEARNING, SEARCHED, Layout
+from recviz.count._counter import Counter
+from recviz.count._features import Features
+from recviz.count._summary import FeatureSummary, Labels, TableSummary
+from recviz.model import Call, Found, Notes, Source, Table, Unseen, bookkeeping, world
+from recviz.model._tensors import Transfer, as_array
 
-# How many weights, over all tables, one mark of drift compares.
-_MARK_VALUES = 1 << 21
+# Every batch of a source is searched for repeated bags until it has had this many ids...
+_SEARCH_ALL_IDS = 1 << 20
+# ...and then one in this many. A prime keeps clear of the loop's own periods.
+_SEARCH_PERIOD = 17
+# Copying this many rows takes about as long as a step can be expected to wait.
+_MANY_ROWS = 250_000
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+class Reading(NamedTuple):
+    """Rows that were read between two steps. `then` gets them when counting has come that far."""
+
+    seen: list[tuple[TrackedTable, Seen]]
+    then: Callable[[list[tuple[TrackedTable, Seen]]], None]
+    transfer: Transfer
+
+
+class _Entrance:
+    """What a hook needs of one source."""
+
+    __slots__ = ("calls", "ids", "keys", "layout", "starts")
+
+    def __init__(self) -> None:
+        self.calls = self.ids = 0
+        # For the keys of the latest call: where they go, and which tables want to see their ids.
+        self.keys: tuple[str, ...] | None = None
+        self.layout: Layout
+        self.starts: list[tuple[int, TableStarts]] = []
 
 
 class State:
-    def __init__(self, found: Found, memory: int, watched: Mapping[str, np.ndarray]) -> None:
+    """Hooks call `record` and `read`, one at a time. The rest belongs to who holds `counting`."""
+
+    def __init__(
+        self,
+        found: Found,
+        memory: int,
+        labels: Mapping[str, Labels],
+        watched: Mapping[str, np.ndarray],
+    ) -> None:
         self.notes = Notes()
-        self.log = Log()
-        self.on_cpu = True
-        tables = found.tables
-        self._budget = budget = Budget(memory, tables)
-        self.features: dict[Source, dict[str, FeatureStats]] = {
-            source: {
-                feature: FeatureStats(tuple(table.name for table in fed))
-                for feature, fed in source.features().items()
-                if source.covered_by is None  # A covered source is listed once it is called.
-            }
+        self.counting = threading.RLock()
+        tables, self.rank = found.tables, world()
+        budget = Budget(memory, tables, sum(map(len, watched.values())))
+        copied = budget.plan_copies({table: stored_bytes(table) for table in tables})
+        by_row = len(tables) - len(copied)
+        local = [_local(table, watched.get(table.name, _NO_ROWS)) for table in tables]
+        shapes = [
+            budget.shape(t, np.union1d(rows, t.held - 1) if t.overflows and t.held else rows)
+            for t, rows in zip(tables, local, strict=True)
+        ]
+        # Starting values give way to counts, down to an eighth.
+        counts_room = budget.room - budget.room // 8 * bool(by_row)
+        self._counter = Counter(shapes, counts_room, budget.direct_rows)
+        starts = [
+            TableStarts(table, table in copied, rows, budget.direct_rows, self.notes)
+            for table, rows in zip(tables, local, strict=True)
+        ]
+        self._starts = Starts(
+            starts, self._counter, budget.room, budget.left_by_counts() // max(by_row, 1)
+        )
+        self.tables = [
+            TrackedTable(counts, own, labels.get(own.table.name), self.rank)
+            for counts, own in zip(self._counter.tables, starts, strict=True)
+        ]
+        self._index = {table: index for index, table in enumerate(tables)}
+        fed = {
+            (source, name): {t.name: None if source.raw_ids else t.rows for t in tables}
             for source in found.sources
             if source.describes_features
+            for name, tables in source.features().items()
         }
-        with bookkeeping():
-            copied = budget.plan_copies({table: stored_bytes(table) for table in tables})
-            self.drift = {t: TableDrift(t, t in copied, budget, self.notes) for t in tables}
-            panel_values = _MARK_VALUES // len(tables)
-            self.counts = {
-                t: TableCounts(t, budget, min(max(panel_values // max(t.dim, 1), 512), 4096))
-                for t in tables
-            }
-            self.marks = {
-                t: Marks(t, self.counts[t], self.drift[t], watched.get(t.name)) for t in tables
-            }
-        self._eager = {source for source in found.sources if self._needs_ids(source)}
+        self._feature_index = {key: index for index, key in enumerate(fed)}
+        self._features = Features([(name, rows) for (_, name), rows in fed.items()])
+        self._entrances = {source: _Entrance() for source in found.sources}
+        self._buffer = IdBuffer(budget.buffer_bytes)
+        # In `appended` ids: how far counting has come, and when the worker is next woken.
+        self._counted, self._wake_at = 0, self._buffer.hand_over
+        self.worker = Repeater("counter", self._work)
+        # While the worker is busy with every row, readings make do with these rows.
+        self._stand_in: dict[TrackedTable, Choice] | None = None
+        # The summaries that a dashboard asked for, until it comes for them.
+        self.fresh: tuple[TableSummary, ...] = ()
 
-    def _needs_ids(self, source: Source) -> bool:
-        return source.counts_rows and any(self.drift[table].needs_ids for table in source.tables)
+    # The training thread's part.
 
     def record(self, source: Source, call: Call, step: int) -> None:
-        """The per-step path: on an accelerator it only queues copies."""
+        """The per-call path. It copies the ids, and waits only if too many are waiting."""
+        entrance, buffer, ids = self._entrances[source], self._buffer, call.ids
         if call.examples and source.variable_batch_trap:
             self.notes.add(
                 f"The {type(source.module).__name__} of {listing(t.name for t in source.tables)} "
                 f"got a variable batch. TorchRec {source.variable_batch_trap}. "
                 "Give it recviz.sparse.expand(batch) instead."
             )
-        if not (source.counts_rows or source.describes_features):
+        if not (source.counts_rows or source.describes_features) or ids.is_meta:
             return
-        if source in self._eager:
-            self._before_lookup(source, call)
-        self.log.append(source, call, step)
-        self.on_cpu = call.ids.is_cpu
-        if self.log.nbytes > self._budget.log_bytes:
-            self.fold()
+        if call.keys != entrance.keys:
+            self._route(entrance, source, call.keys)
+        flags = (LEARNING if torch.is_grad_enabled() else 0) if call.training else EVALUATING
+        if entrance.ids < _SEARCH_ALL_IDS:
+            flags |= SEARCHED
+            entrance.ids += ids.numel()
+        elif entrance.calls % _SEARCH_PERIOD == 0:
+            flags |= SEARCHED
+        entrance.calls += 1
+        buffer.append(entrance.layout, call, step, flags)
+        if entrance.starts:
+            self._keep_starts(entrance, call)
+        if buffer.appended >= self._wake_at:
+            self._wake_at = buffer.appended + buffer.hand_over
+            if buffer.appended - self._counted > buffer.limit:
+                self.flush(wait=True)
+            else:
+                self.worker.wake()
 
-    def _before_lookup(self, source: Source, call: Call) -> None:
+    def _route(self, entrance: _Entrance, source: Source, keys: tuple[str, ...]) -> None:
+        routes = source.routes(keys)
+        counted = [(r.position, self._index[t]) for r in routes for t in r.tables]
+        described = [
+            (route.position, self._feature_index[source, route.feature])
+            for route in (routes if source.describes_features else ())
+        ]
+        counted = counted if source.counts_rows else []
+        pairs = (np.array(pairs, np.int64).reshape(-1, 2) for pairs in (counted, described))
+        padding = -1 if source.padding is None else source.padding
+        entrance.layout = Layout(len(keys), padding, *pairs, source)  # type: ignore[call-arg]
+        starts = ((position, self.tables[index].starts) for position, index in counted)
+        entrance.starts = [(position, own) for position, own in starts if own.needs_ids]
+        entrance.keys = keys
+
+    def _keep_starts(self, entrance: _Entrance, call: Call) -> None:
+        ids, edges = None, [0] * (len(call.keys) + 1)
+        if call.ids.is_cpu:
+            ids = as_array(call.ids.long().contiguous())
+            edges = [0, *accumulate(call.ids_per_key())]
+        for position, own in entrance.starts:
+            if own.needs_ids:
+                some = None if ids is None else ids[edges[position] : edges[position + 1]]
+                self._starts.before_lookup(own, some, self.counted)
+            else:
+                entrance.keys = None  # The next call is routed anew, and leaves it out.
+
+    def read(
+        self,
+        tables: Sequence[TrackedTable],
+        then: Callable[[list[tuple[TrackedTable, Seen]]], None],
+    ) -> None:
+        """Read a bounded set of each table's rows now, and leave the rest to the worker."""
+        choices, transfer, seen = self._stand_in, Transfer(), []
+        if choices is None:
+            with self.counted(wait=False):
+                choices = {tracked: tracked.choose() for tracked in tables}
         with bookkeeping():
-            ids = call.ids_by_key()
-            for position, _, tables in source.routes(call.keys):
-                for table in tables:
-                    self.log.nbytes += self.drift[table].before_lookup(ids[position])
-        if not self._needs_ids(source):
-            self._eager.discard(source)
+            for tracked in tables:
+                values, table = tracked.starts.read(choices[tracked].rows), tracked.table
+                on_host = None if values is None else transfer.start(values)
+                found = Seen(choices[tracked], on_host, table.is_trainable, row_bytes(table))
+                seen.append((tracked, found))
+            self._buffer.seal(Reading(seen, then, transfer))
 
     def lose(self, tables: Iterable[Table], error: BaseException) -> None:
         """Some lookups of these tables went uncounted."""
         tables = list(tables)
         for table in tables:
-            self.counts[table].whole = False
+            self.tables[self._index[table]].complete = False
         names = listing(table.name for table in tables)
         if isinstance(error, Unseen):
             self.notes.add(f"Lookups of {names} are not counted: {error}.")
-        elif isinstance(error, Malformed):
-            self.notes.add(f"A batch for {names} is not counted: its offsets do not fit its ids.")
         else:
             self.notes.fault(error, f"Counts of {names} are incomplete." if tables else "")
 
-    def fold(self) -> None:
-        """Count everything in the log."""
-        with bookkeeping():
-            try:
-                self._fold()
-            except BaseException as error:
-                self.lose(self.counts, error)
-                if not isinstance(error, Exception):
-                    raise
+    # The worker's part, which any thread does when it cannot go on without.
 
-    def _fold(self) -> None:
-        unpacked = [pair for group in self.log.drain() for pair in self._unpack(*group)]
-        pieces: dict[Table, list[Pieces]] = {}
-        for source, batches in unpacked:
-            routes = source.routes(batches.entries[0].keys)
-            if source.describes_features:
-                describe(batches, routes, self.features[source])
-            for position, _, tables in routes if source.counts_rows else ():
-                for table in tables:
-                    self.counts[table].padding += batches.padded
-                    pieces.setdefault(table, []).append(batches.pieces(position))
-        for drift in self.drift.values():
-            drift.settle()
-        # On several ranks, one rank's bad id is noticed by the counts of another.
-        suspects = {table for table in self.counts if not table.is_replica and world()[1] > 1}
-        for table, parts in pieces.items():
-            counts, before = self.counts[table], self.counts[table].out_of_range
-            try:
-                counts.add(parts)
-            except Exception as error:
-                self.lose([table], error)
-            if counts.out_of_range > before:
-                suspects.add(table)
-        for source, batches in unpacked if suspects else ():
-            self._find_strays(source, batches, suspects)
+    @contextmanager
+    def counted(self, wait: bool = True) -> Iterator[None]:
+        """Hold `counting`, with all counted. Unless it may `wait`, that is all that has arrived."""
+        with bookkeeping(), self.counting:
+            self._flush(wait)
+            yield
 
-    def _find_strays(self, source: Source, batches: Batches, suspects: set[Table]) -> None:
-        if source.describes_features and not source.raw_ids:
-            for position, feature, tables in source.routes(batches.entries[0].keys):
-                for table in suspects.intersection(tables):
-                    self.features[source][feature].find_strays(table, batches.pieces(position).ids)
+    def _work(self) -> float | None:
+        with self.counting:
+            self._flush(wait=False)
+            self._starts.tend()
+            # Waiting for the device here would make a checkpoint wait for it too.
+            return 0.001 if self._buffer.queue else None
 
-    def _unpack(self, source: Source, entries: list[Entry]) -> list[tuple[Source, Batches]]:
+    def flush(self, wait: bool) -> None:
+        with self.counted(wait):
+            pass
+
+    @contextmanager
+    def busy_with_every_row(self) -> Iterator[None]:
+        """For whoever is about to hold `counting` for longer than a step should wait."""
+        if sum(tracked.counts.store.size for tracked in self.tables) > _MANY_ROWS:
+            self._stand_in = {tracked: tracked.choose() for tracked in self.tables}
         try:
-            return [(source, Batches(entries, source.padding))]
-        except Malformed as error:
-            if len(entries) == 1:
-                self.lose(source.tables, error)
-                return []
-        half = len(entries) // 2  # The good calls are kept.
-        return self._unpack(source, entries[:half]) + self._unpack(source, entries[half:])
+            yield
+        finally:
+            self._stand_in = None
 
-    def mark(self, step: int) -> None:
-        """Add a point to each table's history of drift."""
-        with bookkeeping():
-            self.fold()
-            for marks in self.marks.values():
-                marks.add(step)
+    def locks(self) -> list[Any]:
+        """In the order in which they may be taken. Each table's own is taken only inside these."""
+        return [self.counting, self._buffer.lock]
+
+    def close(self) -> None:
+        """End the worker, and free the copies of tables without waiting for a collection."""
+        self.worker.stop()
+        with self.counting:
+            self._buffer.queue.clear()
+            for tracked in self.tables:
+                tracked.starts.forget()
+
+    def _flush(self, wait: bool) -> None:
+        queue, appended = self._buffer.queue, self._buffer.seal()
+        for _ in range(len(queue)):
+            if not (queue and (wait or queue[0].transfer.is_done())):
+                return
+            job = queue.popleft()
+            try:
+                job.transfer.wait()
+                self._count(job) if isinstance(job, Block) else job.then(job.seen)
+            except Exception as error:
+                self.lose(self._index if isinstance(job, Block) else (), error)
+        self._counted = appended
+
+    def _count(self, block: Block) -> None:
+        batches = block.unpack()
+        for source in set(batches.malformed()):
+            self.lose(source.tables, Unseen("a batch's offsets do not fit its ids"))
+        before = self._counter.nbytes
+        self._counter.count(block.ids, batches.pieces())
+        self._features.describe(batches)
+        self._buffer.recycle(block)
+        if self._counter.nbytes > before:
+            self._starts.give_way()
+
+    def features(self) -> tuple[FeatureSummary, ...]:
+        """A source that another covers is listed once it has been called by itself."""
+        pairs = zip(self._feature_index, self._features.summaries(self.rank[0]), strict=True)
+        return tuple(own for (source, _), own in pairs if own.strides or not source.covered_by)
+
+    def sampling_notes(self) -> list[str]:
+        sampled = {
+            "Counts are kept": [(t, t.counts.store) for t in self.tables],
+            "Drift is measured": [(t, t.starts.first.store) for t in self.tables if t.starts.first],
+        }
+        notes = []
+        for what, stores in sampled.items():
+            if thinned := {t.table.name: (s.halvings, s.size) for t, s in stores if s.halvings}:
+                shares, sizes = zip(*thinned.values(), strict=True)
+                share, size = _span([1 << n for n in shares]), _span(sizes)
+                notes.append(
+                    f"{what} for the heavy and watched rows of {listing(thinned)}, and for a "
+                    f"uniform sample of 1 in {share} of the others: {size} rows"
+                    f"{' a table' * (len(thinned) > 1)}. Raise `memory` to cover them all."
+                )
+        return notes
+
+
+def _span(numbers: Sequence[int]) -> str:
+    return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)}))
+
+
+def _local(table: Table, rows: np.ndarray) -> np.ndarray:
+    local = rows - table.first_row
+    return local[(local >= 0) & (local < table.held)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 from collections import Counter
@@ -12,16 +11,19 @@ from time import monotonic
 
 import torch
 
-from recviz._pace import Pace
-from recviz.capture._guard import warn, world
-from recviz.run._record import RunRecord
+from recviz._repeat import Repeater
+from recviz.capture._recorder import Recorder
+from recviz.model import warn, world
+from recviz.run._record import Record
 from recviz.run._store import _logs
 
-# Seconds between writes, at the least.
-_GAP = 2.0
-# With no step for this many seconds, training has paused and the writer takes the record itself.
-_IDLE = 5.0
+# Seconds between writes, at the least. Writing takes a core too, so a slow write is followed by a
+# rest of this many times its length.
+_GAP, _REST = 2.0, 10
+# Writing again after this many seconds with no change tells readers that the rank is alive.
 _HEARTBEAT = 30.0
+# Seconds that the last write waits for one that is under way.
+_PATIENCE = 60.0
 
 _calls: Counter[Path] = Counter()
 
@@ -38,21 +40,11 @@ def _agreed(directory: Path, proposal: str) -> str:
 
 
 class LogWriter:
-    """Records are taken between steps on the training thread, and written on a thread of their own.
+    """The recorder's worker copies the counts, and a thread of this writer's does the rest."""
 
-    `take()` gives the present record, and `version()` changes when that would.
-    """
-
-    def __init__(
-        self,
-        directory: str | os.PathLike[str],
-        take: Callable[[], RunRecord],
-        version: Callable[[], int],
-    ) -> None:
+    def __init__(self, directory: str | os.PathLike[str], recorder: Recorder) -> None:
         self._directory = Path(directory).expanduser().absolute()
-        self._take, self._version = take, version
-        # Why the last write failed, if it did.
-        self.failure: str | None = None
+        self._recorder = recorder
         self._warned = False
         self._rank, self._ranks = world()
         if self._ranks == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -62,81 +54,60 @@ class LogWriter:
             )
         self._attempt = _agreed(self._directory, _logs.new_attempt(self._directory))
         self._part: Path | None = None
-        self._pace = Pace(monotonic(), _GAP)
-        self._due = 0.0
-        self._ticked = monotonic()
-        self._taken: int | None = None
-        self._turns = itertools.count()
-        self._waiting: tuple[int, RunRecord] | None = None
-        self._written = -1
-        self._taking, self._writing = threading.Lock(), threading.Lock()
-        self._wake = threading.Event()
-        self._closed = False
-        self._offer()
-        threading.Thread(target=self._run, name="recviz log", daemon=True).start()
+        self._writing = threading.Lock()
+        # The recorder's version that was last asked for, and what has come of it.
+        self._asked: int | None = recorder.version
+        self._asking = recorder.version
+        first = recorder.part()
+        self._delivered: Callable[[], Record] | None = lambda: first
+        self._written_at, self._rest = monotonic(), _GAP
+        self._thread = Repeater("log", self._turn)
+        self._thread.wake()
 
-    def between_steps(self) -> None:
-        now = self._ticked = monotonic()
-        if now >= self._due and self._version() != self._taken:
-            self._offer()
+    def _deliver(self, finish: Callable[[], Record]) -> None:
+        self._delivered, self._asked = finish, self._asking
+        self._thread.wake()
 
-    def _offer(self) -> None:
-        if self._taking.acquire(blocking=False):
-            start = monotonic()
-            try:
-                self._taken = self._version()
-                self._waiting = (next(self._turns), self._take())
-                self._wake.set()
-            finally:
-                self._pace.spend(start, monotonic())
-                self._due = self._pace.due()
-                self._taking.release()
+    def _turn(self) -> float:
+        start, finish, self._delivered = monotonic(), self._delivered, None
+        if finish is not None:
+            with self._writing:
+                if not self._thread.stopped:
+                    self._write(finish)
+            self._written_at = monotonic()
+            self._rest = max(_GAP, _REST * (self._written_at - start))
+            return self._rest
+        if self._recorder.version != self._asked or start > self._written_at + _HEARTBEAT:
+            self._asking = self._recorder.version
+            self._recorder.ask_for_part(self._deliver)
+        return _GAP / 2
 
-    def _run(self) -> None:
-        while not self._closed:
-            self._wake.wait(1.0)
-            self._wake.clear()
-            try:
-                paused = monotonic() >= max(self._ticked + _IDLE, self._due)
-                # Writing again now and then tells readers that the rank is alive.
-                overdue = monotonic() >= self._due + _HEARTBEAT
-                if paused and not self._closed and (overdue or self._version() != self._taken):
-                    self._offer()
-                waiting, self._waiting = self._waiting, None
-                if waiting is not None:
-                    start = monotonic()
-                    self._write(*waiting)
-                    # Encoding takes a core too, so a slow write also spaces the next ones.
-                    self._due = max(self._due, start + 10 * (monotonic() - start))
-            except Exception as error:
-                self._failed(error)
-
-    def _write(self, turn: int, record: RunRecord) -> None:
-        with self._writing:
-            if turn > self._written:
-                self._part = self._part or _logs.claim(self._directory / self._attempt, self._rank)
-                _logs.write_part(
-                    self._part, record, self._ranks, max(_GAP, self._due - monotonic())
-                )
-                self._written = turn
-                self.failure = None
+    def _write(self, record: Callable[[], Record]) -> None:
+        try:
+            self._part = self._part or _logs.claim(self._directory / self._attempt, self._rank)
+            _logs.write_part(self._part, record(), self._ranks, self._rest)
+            self._recorder.log_failure = None
+        except Exception as error:
+            self._failed(error)
 
     def _failed(self, error: Exception) -> None:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
-        self.failure = (
+        self._asked = None
+        self._recorder.log_failure = failure = (
             f"recviz cannot write to {self._directory} ({cause}). Training and tracking go on, and "
             "writing resumes once the directory is writable and has room."
         )
-        self._taken = None
         if not self._warned:
             self._warned = True
-            warn(self.failure)
+            warn(failure)
 
-    def close(self, record: RunRecord) -> None:
-        """Write the last record before returning."""
-        self._closed = True
-        self._wake.set()
+    def close(self) -> None:
+        """Write the detached recorder's last record before returning."""
+        self._thread.stop()
+        if not self._writing.acquire(timeout=_PATIENCE):
+            self._failed(TimeoutError(f"a write has hung for {_PATIENCE:.0f} s"))
+            return
         try:
-            self._write(next(self._turns), record)
-        except Exception as error:
-            self._failed(error)
+            self._write(self._recorder.part)
+        finally:
+            self._writing.release()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, floor
 
 import numpy as np
-import polars as pl
 
+from recviz.count._summary import FeatureSummary
+from recviz.run._features import each_once, merged
 from recviz.run._views import Grid
 
 # One freak bag must not squeeze all the others into the first bar.
@@ -58,20 +60,27 @@ def log_rate(grid: Grid) -> np.ndarray:
 
 def colour_range(rates: np.ndarray) -> tuple[float, float]:
     """The ends of the colour scale for `log_rate`s, in half decades so that they rarely move."""
-    known = np.sort(rates[~np.isnan(rates)])
+    known = rates[~np.isnan(rates)]
     if not len(known):
         return 0.0, 0.5
-    low = floor(known[int(len(known) * _STRAYS)] * 2) / 2
-    return low, max(ceil(known[-1] * 2) / 2, low + 0.5)
+    coldest = int(len(known) * _STRAYS)
+    low = floor(np.partition(known, coldest)[coldest] * 2) / 2
+    return low, max(ceil(known.max() * 2) / 2, low + 0.5)
 
 
-def by_feature(frame: pl.DataFrame) -> dict[str, np.ndarray]:
-    """From `Run.strides` or `Run.lengths`: for each feature, lines of (value, count), by value."""
-    *_, value, count = frame.columns
-    frame = frame.sort("feature", value)
-    runs = frame["feature"].rle().struct.unnest()
-    parts = np.split(frame.select(value, count).to_numpy(), np.cumsum(runs["len"].to_numpy()))
-    return dict(zip(runs["value"], parts, strict=False))
+def by_feature(features: Sequence[FeatureSummary]) -> list[dict[str, np.ndarray]]:
+    """Strides, deduplicated strides and lengths: by feature, lines of (value, count), by value."""
+    groups: dict[str, list[FeatureSummary]] = {}
+    for feature in sorted(each_once(features), key=lambda feature: feature.name):
+        groups.setdefault(feature.name, []).append(feature)
+    return [
+        {
+            name: np.array(sorted(pairs))
+            for name, group in groups.items()
+            if (pairs := merged(getattr(feature, kind) for feature in group).items())
+        }
+        for kind in ("strides", "distinct", "lengths")
+    ]
 
 
 def reach(pairs: np.ndarray | None) -> int:

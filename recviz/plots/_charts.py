@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from recviz.run import _views
+from recviz.count._summary import DriftPoint, TableSummary
 from recviz.run._cache import Curve
-from recviz.run._record import DriftPoint, TableRecord
 
 Chart = dict[str, Any]
 
@@ -220,9 +219,9 @@ def _cache() -> Chart:
     return {"data": [trace], "layout": layout}
 
 
-def cache_data(table: TableRecord, curve: Curve, points: int) -> tuple[np.ndarray, np.ndarray]:
+def cache_data(table: TableSummary, curve: Curve, points: int) -> tuple[np.ndarray, np.ndarray]:
     """Sizes and their hit rates, closest where the curve is steep. It is flat past the last."""
-    reach = max(1, _views.touched(table))
+    reach = max(1, table.touched)
     sizes = np.unique((np.linspace(0, 1, points) ** 2 * reach).round().astype(np.int64))
     return sizes, curve.at(sizes)
 

@@ -2,28 +2,69 @@
 
 from __future__ import annotations
 
+import io
+from functools import cache
 from textwrap import wrap
-from typing import TYPE_CHECKING
+from typing import Any
+from unicodedata import combining, normalize
 
 import numpy as np
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from recviz._names import clipped, short_names
+from recviz.count._summary import Summary, TableSummary
 from recviz.plots import _bins, _charts
-from recviz.plots._canvas import FAINT, INK, Canvas, rgb
-from recviz.run import _views
+from recviz.run import _features, _views
 from recviz.run._findings import findings
-
-if TYPE_CHECKING:
-    from recviz.run._record import TableRecord
-    from recviz.run._run import Run
 
 WIDTH = 940
 _MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS = 4, 8, 3, 4
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112
-_BLANK = "#f1f3f5"
+INK, FAINT, _RULE, _BLANK = "#1f2933", "#66707c", "#ccd2d9", "#f1f3f5"
+# Device pixels per CSS pixel, for sharp text on dense screens. Positions are in CSS pixels.
+_SCALE = 2
 _VIRIDIS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30")
-_ANCHORS = np.array([rgb(colour) for colour in (*_VIRIDIS, "#fde725")])
+_ANCHORS = np.array([ImageColor.getrgb(colour) for colour in (*_VIRIDIS, "#fde725")])
 _SHADES = np.array([np.interp(np.linspace(0, 8, 32), range(9), tone) for tone in _ANCHORS.T]).T
+
+
+@cache
+def _font(size: float) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
+    return ImageFont.load_default(round(11 * size * _SCALE))
+
+
+def _text(
+    image: Image.Image,
+    x: float,
+    y: float,
+    text: str,
+    colour: str = INK,
+    align: str = "l",
+    size: float = 1,
+) -> None:
+    """`align` is "l", "m" or "r". Pillow's own font has ASCII letters alone, so accents go."""
+    bare = "".join(c for c in normalize("NFKD", " ".join(text.splitlines())) if not combining(c))
+    draw, place = ImageDraw.Draw(image), (x * _SCALE, (y - 2) * _SCALE)
+    draw.text(place, bare, colour, _font(size), anchor=f"{align}a")
+
+
+def _fill(
+    image: Image.Image, x: float, y: float, width: float, height: float, paint: str | np.ndarray
+) -> None:
+    """With one colour, or with [height, width, 3] colours, stretched to fit."""
+    left, top, right, bottom = (round(v * _SCALE) for v in (x, y, x + width, y + height))
+    if isinstance(paint, str):
+        image.paste(paint, (left, top, right, bottom))
+    else:
+        size = right - left, bottom - top
+        cells = Image.fromarray(paint.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
+        image.paste(cells, (left, top))
+
+
+def _png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "png")
+    return file.getvalue()
 
 
 def _short(number: float) -> str:
@@ -33,13 +74,15 @@ def _short(number: float) -> str:
     return f"{number:.3g}"
 
 
-def _axes(canvas: Canvas, x: int, y: int, title: str, ends: tuple[str, str], steps: int) -> None:
-    canvas.text(x, y - _LINE, title, FAINT)
-    canvas.text(x - 3, y, ends[0], FAINT, align=1)
-    canvas.text(x - 3, y + _PLOT_HEIGHT - 10, ends[1], FAINT, align=1)
-    for share, text in ((0, "0"), (0.5, "step"), (1, f"{steps:,}")):
-        canvas.text(x + share * _PLOT_WIDTH, y + _PLOT_HEIGHT + 3, text, FAINT, align=share)
-    canvas.area(x, y, _PLOT_WIDTH, _PLOT_HEIGHT)[:] = rgb(_BLANK)
+def _axes(
+    image: Image.Image, x: int, y: int, title: str, ends: tuple[str, str], steps: int
+) -> None:
+    _text(image, x, y - _LINE, title, FAINT)
+    _text(image, x - 3, y, ends[0], FAINT, align="r")
+    _text(image, x - 3, y + _PLOT_HEIGHT - 10, ends[1], FAINT, align="r")
+    for share, text, align in ((0, "0", "l"), (0.5, "step", "m"), (1, f"{steps:,}", "r")):
+        _text(image, x + share * _PLOT_WIDTH, y + _PLOT_HEIGHT + 3, text, FAINT, align)
+    _fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, _BLANK)
 
 
 def _cells(edges: np.ndarray, pixels: int) -> np.ndarray:
@@ -48,68 +91,71 @@ def _cells(edges: np.ndarray, pixels: int) -> np.ndarray:
     return np.searchsorted(edges, centres, side="right") - 1
 
 
-def _heatmap(canvas: Canvas, x: int, y: int, grid: _views.Grid, *, ranked: bool) -> None:
+def _heatmap(image: Image.Image, x: int, y: int, grid: _views.Grid, *, ranked: bool) -> None:
     grid = _bins.coarsen(grid, 64, 64)
     title = ("by popularity" if ranked else "by row id") + ("" if grid.exact else " (estimated)")
     ends = str(int(ranked)), _short(grid.row_edges[-1])
-    _axes(canvas, x, y, title, ends, int(grid.step_edges[-1]))
+    _axes(image, x, y, title, ends, int(grid.step_edges[-1]))
     if not grid.lookups.any():
         return
     rate = _bins.log_rate(grid)
     low, high = _bins.colour_range(rate)
     shade = np.nan_to_num((rate - low).clip(0) / (high - low) * (len(_SHADES) - 1)).round()
-    colours = np.where(np.isnan(rate)[..., None], rgb(_BLANK), _SHADES[shade.astype(int)])
-    area = canvas.area(x, y, _PLOT_WIDTH, _PLOT_HEIGHT)
-    bands = _cells(np.log1p(grid.row_edges) if ranked else grid.row_edges, area.shape[0])
-    area[:] = colours[bands][:, _cells(grid.step_edges, area.shape[1])]
+    colours = np.where(
+        np.isnan(rate)[..., None], ImageColor.getrgb(_BLANK), _SHADES[shade.astype(int)]
+    )
+    bands = _cells(np.log1p(grid.row_edges) if ranked else grid.row_edges, _PLOT_HEIGHT * _SCALE)
+    columns = _cells(grid.step_edges, _PLOT_WIDTH * _SCALE)
+    _fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, colours[bands][:, columns])
     below = y + _PLOT_HEIGHT + 19
-    bar = canvas.area(x + 48, below + 2, _PLOT_WIDTH - 96, 6)
-    bar[:] = _SHADES[_cells(np.arange(len(_SHADES) + 1), bar.shape[1])]
-    canvas.text(x + 45, below, _charts.rate_text(low), FAINT, align=1)
-    canvas.text(x + _PLOT_WIDTH - 45, below, _charts.rate_text(high), FAINT)
+    _fill(image, x + 48, below + 2, _PLOT_WIDTH - 96, 6, _SHADES[None])
+    _text(image, x + 45, below, _charts.rate_text(low), FAINT, align="r")
+    _text(image, x + _PLOT_WIDTH - 45, below, _charts.rate_text(high), FAINT)
 
 
-def _drift(canvas: Canvas, x: int, y: int, table: TableRecord, steps: int) -> None:
+def _drift(image: Image.Image, x: int, y: int, table: TableSummary, steps: int) -> None:
     points = [point for point in table.drift if np.isfinite(point.p99)]
     top = max((point.p99 for point in points), default=0.0)
     title = "drift (L2)" if all(point.exact for point in points) else "drift (L2, sampled rows)"
-    _axes(canvas, x, y, title if points else "drift: not measured", (f"{top:.2g}", "0"), steps)
+    _axes(image, x, y, title if points else "drift: not measured", (f"{top:.2g}", "0"), steps)
     if not top:
         return
-    area = canvas.area(x, y, _PLOT_WIDTH, _PLOT_HEIGHT)
-    across = np.linspace(0, steps - 1, area.shape[1])
-    up = np.linspace(top, 0, area.shape[0])[:, None]
     shades = (("p99", "#b9dff5"), ("p90", _charts.SKY), ("p50", _charts.BLUE))
     for place, (quantile, colour) in enumerate(shades):
-        values = [getattr(point, quantile) for point in points]
-        area[up <= np.interp(across, [p.step for p in points], values, left=-1)] = rgb(colour)
-        canvas.area(x + 122 - place * 50, y + _PLOT_HEIGHT + 20, 8, 8)[:] = rgb(colour)
-        canvas.text(x + 133 - place * 50, y + _PLOT_HEIGHT + 19, quantile, FAINT)
+        line = [(p.step / max(steps - 1, 1), getattr(p, quantile) / top) for p in points]
+        outline = [(line[0][0], 0), *line, (1, line[-1][1]), (1, 0)]
+        corners = [(x + at * _PLOT_WIDTH, y + (1 - up) * _PLOT_HEIGHT) for at, up in outline]
+        ImageDraw.Draw(image).polygon([(a * _SCALE, b * _SCALE) for a, b in corners], colour)
+        _fill(image, x + 122 - place * 50, y + _PLOT_HEIGHT + 20, 8, 8, colour)
+        _text(image, x + 133 - place * 50, y + _PLOT_HEIGHT + 19, quantile, FAINT)
 
 
-def _table(canvas: Canvas, y: int, table: TableRecord, name: str, steps: int) -> None:
-    canvas.area(12, y, WIDTH - 24, 0.5)[:] = rgb("#ccd2d9")
-    canvas.text(12, y + 8, clipped(name, 31), size=1.25)
-    about, skew = "" if _views.is_exact(table) else "≈", _views.skew(table)
-    share = _views.touched(table) / max(table.rows, 1)
-    canvas.text(12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
-    canvas.text(12, y + 28 + _LINE, f"{table.lookups:,} lookups", FAINT)
+def _table(image: Image.Image, y: int, table: TableSummary, name: str, steps: int) -> None:
+    _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)
+    _text(image, 12, y + 8, clipped(name, 31), size=1.25)
+    about, skew = "" if table.is_exact else "~", _views.skew(table)
+    share = table.touched / max(table.rows, 1)
+    _text(image, 12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
+    _text(image, 12, y + 28 + _LINE, f"{table.lookups:,} lookups", FAINT)
     if skew is not None:
-        canvas.text(12, y + 28 + 2 * _LINE, f"hottest 1% of rows take {about}{skew:.0%}:", FAINT)
-    for line, hot in enumerate(_views.hottest(table, 5).to_dicts(), start=3):
-        text = clipped(hot["label"] or f"row {hot['row']}", 33)
-        canvas.text(44, y + 32 + line * _LINE, _short(hot["count"] + hot["eval_count"]), align=1)
-        canvas.text(52, y + 32 + line * _LINE, text)
-    _heatmap(canvas, 298, y + 24, _views.grid_by_row(table, steps), ranked=False)
-    _heatmap(canvas, 520, y + 24, _views.grid_by_popularity(table, steps), ranked=True)
-    _drift(canvas, 750, y + 24, table, steps)
+        _text(image, 12, y + 28 + 2 * _LINE, f"hottest 1% of rows take {about}{skew:.0%}:", FAINT)
+    hot = _views.hottest(table.lines, 5)
+    for line, label in enumerate(table.labels_of(hot.row)):
+        below = y + 32 + (line + 3) * _LINE
+        _text(image, 44, below, _short(hot.lookups[line]), align="r")
+        _text(image, 52, below, clipped(label or f"row {hot.row[line]}", 33))
+    _heatmap(image, 298, y + 24, _views.grid_by_row(table), ranked=False)
+    _heatmap(image, 520, y + 24, _views.grid_by_popularity(table), ranked=True)
+    _drift(image, 750, y + 24, table, steps)
 
 
-def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
-    features = run.features().unique("feature", keep="first", maintain_order=True)
+def _feature_lines(summary: Summary, names: dict[str, str]) -> list[tuple[str, ...]]:
+    features: dict[str, dict[str, Any]] = {}
+    for line in _features.feature_lines(summary.features):
+        features.setdefault(line["feature"], line)
     lines: list[tuple[str, ...]] = []
-    for line in features.drop_nulls("mean_length").head(_MOST_FEATURES).to_dicts():
-        about, repeats = "" if line["duplication_exact"] else "≈", line["duplication"]
+    for line in [f for f in features.values() if f["mean_length"] is not None][:_MOST_FEATURES]:
+        about, repeats = "" if line["duplication_exact"] else "~", line["duplication"]
         lines.append(
             (
                 clipped(names.get(line["feature"], line["feature"]), 40),
@@ -128,9 +174,9 @@ def _feature_lines(run: Run, names: dict[str, str]) -> list[tuple[str, ...]]:
     return lines and [(first, *header), *lines]
 
 
-def _finding_lines(run: Run) -> list[tuple[str, str]]:
+def _finding_lines(summary: Summary) -> list[tuple[str, str]]:
     """Each line's severity, if a finding starts there, and its text."""
-    found = findings(run._record)
+    found = findings(summary)
     lines = [
         ("" if place else finding.severity, text)
         for finding in found[:_MOST_FINDINGS]
@@ -140,39 +186,47 @@ def _finding_lines(run: Run) -> list[tuple[str, str]]:
     return [*lines, ("", f"{more:,} more in run.findings()")] if more > 0 else lines
 
 
-def picture(run: Run | None) -> bytes:
+def picture(summary: Summary | None) -> bytes:
     """A PNG to be shown `WIDTH` pixels wide. Its size does not grow with the run."""
-    if run is None:
-        canvas = Canvas(WIDTH, 34)
-        canvas.text(12, 10, "recviz   waiting for a run to be written", size=1.25)
-        return canvas.png()
-    every = run._record.tables
+    if summary is None:
+        image = Image.new("RGB", (WIDTH * _SCALE, (34) * _SCALE), "white")
+        _text(image, 12, 10, "recviz   waiting for a run to be written", size=1.25)
+        return _png(image)
+    every = summary.tables
     names = short_names(table.name for table in every)
-    tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if run.steps else 0]
-    features = _feature_lines(run, names)
-    notes = [clipped(f"Note: {note}", 150) for note in run.notes[:_MOST_NOTES]]
-    found = _finding_lines(run)
+    tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if summary.steps else 0]
+    features = _feature_lines(summary, names)
+    notes = [clipped(f"Note: {note}", 150) for note in summary.notes[:_MOST_NOTES]]
+    found = _finding_lines(summary)
     top = 50 + len(found) * _LINE + 4 * bool(found)
     y = top + len(tables) * _TABLE_HEIGHT
-    canvas = Canvas(WIDTH, y + (len(features) + len(notes) + 1) * _LINE)
-    ranks = f"   ranks: {len(run._record.ranks):,}" if len(run._record.ranks) > 1 else ""
-    canvas.text(12, 10, f"recviz   steps: {run.steps:,}   tables: {len(every):,}{ranks}", size=1.25)
-    legend = "Colour is lookups per row per step, on a log scale; ≈ marks an estimate. "
+    image = Image.new(
+        "RGB", (WIDTH * _SCALE, (y + (len(features) + len(notes) + 1) * _LINE) * _SCALE), "white"
+    )
+    ranks = f"   ranks: {len(summary.ranks):,}" if len(summary.ranks) > 1 else ""
+    _text(
+        image,
+        12,
+        10,
+        f"recviz   steps: {summary.steps:,}   tables: {len(every):,}{ranks}",
+        size=1.25,
+    )
+    legend = "Colour is lookups per row per step, on a log scale; ~ marks an estimate. "
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
-    canvas.text(12, 30, legend if tables else "No steps were recorded.", FAINT)
-    canvas.text(WIDTH - 12, 12, "Static picture: run the notebook to explore", FAINT, align=1)
+    _text(image, 12, 30, legend if tables else "No steps were recorded.", FAINT)
+    _text(image, WIDTH - 12, 12, "Static picture: run the notebook to explore", FAINT, align="r")
     for place, (severity, text) in enumerate(found):
         colour = _charts.BLUE if severity == "info" else _charts.RED
-        canvas.text(12, 48 + place * _LINE, severity.upper(), colour)
-        canvas.text(66, 48 + place * _LINE, text)
+        _text(image, 12, 48 + place * _LINE, severity.upper(), colour)
+        _text(image, 66, 48 + place * _LINE, text)
     for place, table in enumerate(tables):
-        _table(canvas, top + place * _TABLE_HEIGHT, table, names[table.name], run.steps)
-    canvas.area(12, y, WIDTH - 24, 0.5)[:] = rgb("#ccd2d9")
+        _table(image, top + place * _TABLE_HEIGHT, table, names[table.name], summary.steps)
+    _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)
     for place, (name, *numbers) in enumerate(features):
         colour = INK if place else FAINT
-        canvas.text(12, y + 8 + place * _LINE, name, colour)
+        _text(image, 12, y + 8 + place * _LINE, name, colour)
         for column, number in enumerate(numbers):
-            canvas.text(326 + column * 120, y + 8 + place * _LINE, number, colour, align=1)
+            _text(image, 326 + column * 120, y + 8 + place * _LINE, number, colour, align="r")
     for place, note in enumerate(notes, start=len(features)):
-        canvas.text(12, y + 10 + place * _LINE, note, _charts.RED)
-    return canvas.png()
+        _text(image, 12, y + 10 + place * _LINE, note, _charts.RED)
+    return _png(image)

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from itertools import cycle
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from recviz._names import listing, short_names
+from recviz.count._summary import Summary, TableSummary
 from recviz.plots import _bins, _charts
 from recviz.plots._charts import CHARTS, plain
-from recviz.run import _cache, _movement, _views
-
-if TYPE_CHECKING:
-    from recviz.run._record import TableRecord
-    from recviz.run._run import Run
+from recviz.run import _cache, _features, _movement, _views
 
 _GRIDS = {"row": _views.grid_by_row, "popularity": _views.grid_by_popularity}
 # Every cell carries five numbers for its hover text, so finer grids would bloat the notebook.
@@ -34,17 +31,17 @@ def titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
 class Plots:
     """The figures of one Run. A figure's subtitle says when its numbers are estimates."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._short = short_names(table.name for table in run._record.tables)
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._short = short_names(table.name for table in summary.tables)
 
     def __repr__(self) -> str:
         return "<recviz plots: heatmap(table), strides(), drift(), cache(table), map(table)>"
 
-    def _one(self, table: str | None) -> TableRecord:
+    def _one(self, table: str | None) -> TableSummary:
         if table is None and len(self._short) != 1:
             raise ValueError(f"Say which table to draw: {listing(self._short.values())}.")
-        return self._run._record.tables[0] if table is None else self._run._table(table)
+        return self._summary.tables[0] if table is None else self._summary.named(table)
 
     def heatmap(
         self, table: str | None = None, *, order: Literal["row", "popularity"] = "row"
@@ -57,8 +54,8 @@ class Plots:
         """
         if order not in _GRIDS:
             raise ValueError(f"order must be 'row' or 'popularity', not {order!r}.")
-        record = self._one(table)
-        grid = _bins.coarsen(_GRIDS[order](record, self._run.steps), _BANDS, _COLUMNS)
+        own = self._one(table)
+        grid = _bins.coarsen(_GRIDS[order](own), _BANDS, _COLUMNS)
         x, y = grid.step_edges, grid.row_edges + (order == "popularity")
         hover = np.broadcast_arrays(grid.lookups, y[:-1, None], y[1:, None] - 1, x[:-1], x[1:] - 1)
         rates = _bins.log_rate(grid)
@@ -74,10 +71,10 @@ class Plots:
         )
         return titled(
             figure,
-            f"Accessed rows of {self._short[record.name]}",
-            "" if record.lookups else "No lookups yet.",
-            "" if record.whole else "Some lookups are missing; see run.notes.",
-            "Estimated from a sample of the lookups." if record.whole and not grid.exact else "",
+            f"Accessed rows of {self._short[own.name]}",
+            "" if own.lookups else "No lookups yet.",
+            "" if own.complete else "Some lookups are missing; see run.notes.",
+            "Estimated from a sample of the lookups." if own.complete and not grid.exact else "",
         )
 
     def strides(self) -> go.Figure:
@@ -86,12 +83,10 @@ class Plots:
         A bubble's area is its share of the batches or bags, and `customdata` holds their number
         and the least and greatest value among them.
         """
-        run = self._run
-        lengths = _bins.by_feature(run.lengths())
-        strides = _bins.by_feature(run.strides())
+        features = self._summary.features
+        strides, deduplicated, lengths = _bins.by_feature(features)
         names = {name: plain(self._short.get(name, name)) for name in strides}
         figure = make_subplots(1, 3, shared_yaxes=True, column_widths=[3, 2, 1])
-        deduplicated = _bins.by_feature(run.strides(deduplicated=True))
         for pairs, name, things, colour, column in (
             (strides, "stride as run", "batches", _charts.BLUE, 1),
             (deduplicated, "stride if deduplicated", "batches", _charts.ORANGE, 1),
@@ -119,7 +114,7 @@ class Plots:
             legend_itemsizing="constant",
             height=max(320, 200 + 34 * len(names)),
         )
-        sampled = not run.features()["duplication_exact"].all()
+        sampled = not all(line["duplication_exact"] for line in _features.feature_lines(features))
         return titled(
             figure,
             "Strides and bag lengths",
@@ -132,16 +127,16 @@ class Plots:
 
         One table gets all its bands; several get a median and a band up to the 90th percentile.
         """
-        tables = self._run._record.tables if table is None else (self._run._table(table),)
+        tables = self._summary.tables if table is None else (self._summary.named(table),)
         figure = go.Figure(layout=CHARTS["bands"]["layout"])
         figure.update_layout(legend={"orientation": "v", "x": 1.02, "yanchor": "top"})
-        points = [point for record in tables for point in record.drift]
+        points = [point for own in tables for point in own.drift]
         if len(tables) == 1:
             figure.add_traces(_bands(tables[0]))
             title, remark = f"Drift of {self._short[tables[0].name]}", ""
         else:
-            for record, colour in zip(tables, cycle(_charts.PALETTE)):
-                figure.add_traces(_one_band(record, plain(self._short[record.name]), colour))
+            for own, colour in zip(tables, cycle(_charts.PALETTE)):
+                figure.add_traces(_one_band(own, plain(self._short[own.name]), colour))
             figure.update_layout(hovermode="closest")
             title, remark = "Drift", "Median, shaded up to the 90th percentile."
         return titled(
@@ -154,15 +149,15 @@ class Plots:
 
     def cache(self, table: str | None = None) -> go.Figure:
         """`Run.cache_curve`, up to a cache that holds every touched row."""
-        record = self._one(table)
-        curve = _cache.curve(record, self._run.steps)
-        figure, title = go.Figure(CHARTS["cache"]), f"LRU cache of {self._short[record.name]}"
+        own = self._one(table)
+        curve = _cache.curve(own)
+        figure, title = go.Figure(CHARTS["cache"]), f"LRU cache of {self._short[own.name]}"
         if curve is None:
             return titled(figure, title, "No lookups were traced.")
-        sizes, rates = _charts.cache_data(record, curve, _CACHE_SIZES)
+        sizes, rates = _charts.cache_data(own, curve, _CACHE_SIZES)
         about = "" if curve.exact else "≈"
         return titled(
-            figure.update_traces(x=sizes, y=rates, customdata=sizes / record.rows, meta=[about]),
+            figure.update_traces(x=sizes, y=rates, customdata=sizes / own.rows, meta=[about]),
             title,
             "" if curve.exact else "Estimated from a sample of the rows.",
             f"From step {curve.first_step:,}." if curve.first_step else "",
@@ -174,9 +169,9 @@ class Plots:
         The components are those of the start and present values together. The last trace has the
         present positions, with the rows as `customdata`.
         """
-        record = self._one(table)
-        flat = _movement.row_map(record)
-        labels = record.labels.of(flat.row) if record.labels else [None] * len(flat.row)
+        own = self._one(table)
+        flat = _movement.row_map(own)
+        labels = own.labels_of(flat.row)
         x, y = np.stack([flat.start, flat.now, flat.now * np.nan], axis=1).reshape(-1, 2).T
         figure = go.Figure(CHARTS["map"])
         figure.data[0].update(x=x, y=y, marker_size=[0, 9, 0] * len(flat.row))
@@ -188,7 +183,7 @@ class Plots:
         shown = f"Arrows run from start to now. The axes show {flat.explained:.0%} of the variance."
         return titled(
             figure,
-            f"Hottest rows of {self._short[record.name]}",
+            f"Hottest rows of {self._short[own.name]}",
             shown if len(flat.row) else "No row's values were kept.",
         )
 
@@ -211,12 +206,12 @@ def _bubbles(features: dict[str, np.ndarray], things: str) -> go.Scatter:
     )
 
 
-def _bands(table: TableRecord) -> list[go.Scatter]:
+def _bands(table: TableSummary) -> list[go.Scatter]:
     pairs = zip(CHARTS["bands"]["data"], _charts.band_data(table.drift), strict=True)
     return [go.Scatter(style, **data) for style, data in pairs]
 
 
-def _one_band(table: TableRecord, name: str, colour: str) -> list[go.Scatter]:
+def _one_band(table: TableSummary, name: str, colour: str) -> list[go.Scatter]:
     median, upper = _bands(table)[:2]
     for trace in (median, upper):
         hover = f"Step %{{x:,}}<br>{trace.name} {trace.hovertemplate}"

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from recviz._hashing import in_trace
-from recviz._reuse import previous_of, reuse_distances
-from recviz.run import _views
-from recviz.run._record import TableRecord
+from recviz.count._hashing import in_trace
+from recviz.count._reuse import previous_of, reuse_distances
+from recviz.count._summary import TableSummary
 
 _MOST_SIZES = 1 << 17
 
@@ -31,13 +30,13 @@ class Curve:
         return np.asarray(np.interp(sizes, self.sizes, self.hit_rates))
 
 
-def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | None:
+def curve(table: TableSummary, most: int | None = None) -> Curve | None:
     """None if no lookup was traced. `most` bounds the entries used, and so the time taken."""
-    trace = table.trace
-    when, rows, level = trace.step, trace.row, trace.level
+    trace = table.reuse_trace
+    when, rows, halvings = trace.step, trace.row, trace.halvings
     while most is not None and len(rows) > most:
-        level += 1
-        kept = in_trace(rows, level)
+        halvings += 1
+        kept = in_trace(rows, halvings)
         when, rows = when[kept], rows[kept]
     previous = previous_of(rows)
     repeated = (previous >= 0) & (when[previous] == when)
@@ -48,7 +47,7 @@ def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | No
         return None
     others = reuse_distances(previous, np.flatnonzero(counted & (previous >= 0)))
     # Each traced row stands for `scale` rows, and lies anywhere among them.
-    scale = _views.touched(table) / int((previous < 0).sum()) if level else 1.0
+    scale = table.touched / int((previous < 0).sum()) if halvings else 1.0
     hits = np.bincount(others, minlength=1).cumsum() * scale
     sizes = np.append(0, (np.arange(len(hits)) + 0.5) * scale + 0.5)
     hits, total, first_step = np.append(0, hits), counted.sum() * scale, trace.first_step
@@ -59,22 +58,22 @@ def curve(table: TableRecord, steps: int, most: int | None = None) -> Curve | No
         earlier = np.append(0, earlier)[np.searchsorted(needed, finer, side="right")]
         sizes, hits = finer, np.interp(finer, sizes, hits) + earlier
         total, first_step = total + trace.reuse_lookups.sum(), 0
-    exact = not level and not trace.first_step and table.whole
-    return Curve(sizes, hits / total, exact, first_step, float(total) / (steps - first_step))
+    exact = not halvings and not trace.first_step and table.complete
+    return Curve(sizes, hits / total, exact, first_step, float(total) / (table.steps - first_step))
 
 
-def curve_frame(table: TableRecord, steps: int) -> pl.DataFrame:
+def curve_frame(table: TableSummary) -> pl.DataFrame:
     schema = {
         "cache_rows": pl.Int64,
         "hit_rate": pl.Float64,
         "exact": pl.Boolean,
         "first_step": pl.Int64,
     }
-    found = curve(table, steps)
+    found = curve(table)
     if found is None:
         return pl.DataFrame(schema=schema)
     # Past the touched rows the curve is flat, so a large table needs only its last size.
-    reach = table.rows if table.rows <= _MOST_SIZES else _views.touched(table)
+    reach = table.rows if table.rows <= _MOST_SIZES else table.touched
     sizes = np.linspace(1, reach, min(reach, _MOST_SIZES)).round().astype(np.int64)
     sizes = np.union1d(sizes, [table.rows])
     frame = pl.DataFrame({"cache_rows": sizes, "hit_rate": found.at(sizes)})

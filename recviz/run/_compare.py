@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from recviz._hashing import in_sample
 from recviz._names import suffixes
-from recviz.run import _views
-from recviz.run._record import TableRecord
+from recviz.count._summary import RowLines, Summary, TableSummary, least
+from recviz.run import _features, _views
+from recviz.run._record import Record
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
-
-    from recviz.run._run import Run
 
 Line = dict[str, Any]
 
@@ -39,10 +37,10 @@ class Comparison:
     `x - x_other`. `found_in` is "both", "this" or "other", and the side that is absent is null.
     """
 
-    def __init__(self, this: Run, other: Run, hot: int, tables: Mapping[str, str]) -> None:
-        pairs = _pair_tables(this, other, tables)
+    def __init__(self, this: Record, other: Record, hot: int, tables: Mapping[str, str]) -> None:
+        pairs = _pair_tables(this.summary, other.summary, tables)
         self._tables = _table_frame(this, other, pairs, hot)
-        self._features = _feature_frame(this, other, pairs)
+        self._features = _feature_frame(this.summary, other.summary, pairs)
         self._hot = hot
 
     def tables(self) -> pl.DataFrame:
@@ -79,7 +77,7 @@ class Comparison:
         return f"<recviz comparison, {' and '.join(shared)} in both: tables(), features(), plot()>"
 
 
-def _owners(tables: Iterable[TableRecord]) -> dict[str, str]:
+def _owners(tables: Iterable[TableSummary]) -> dict[str, str]:
     """The table of each dotted suffix that names only one."""
     users: dict[str, set[str]] = {}
     for table in tables:
@@ -89,14 +87,14 @@ def _owners(tables: Iterable[TableRecord]) -> dict[str, str]:
     return {s: names.pop() for s, names in users.items() if len(names) == 1 and not s.isdigit()}
 
 
-def _pair_tables(this: Run, other: Run, given: Mapping[str, str]) -> dict[str, str]:
+def _pair_tables(this: Summary, other: Summary, given: Mapping[str, str]) -> dict[str, str]:
     """This run's tables to the other's: as given, by name, then by the longest shared suffix."""
-    pairs = {this._table(a).name: other._table(b).name for a, b in given.items()}
+    pairs = {this.named(a).name: other.named(b).name for a, b in given.items()}
     if len(set(pairs.values())) < len(given):
         raise ValueError("`tables` names a table twice. Pair each table with one other.")
-    ours, theirs = _owners(this._record.tables), _owners(other._record.tables)
-    names = {table.name for table in other._record.tables}
-    candidates = [(t.name, t.name) for t in this._record.tables if t.name in names]
+    ours, theirs = _owners(this.tables), _owners(other.tables)
+    names = {table.name for table in other.tables}
+    candidates = [(t.name, t.name) for t in this.tables if t.name in names]
     shared = sorted(ours.keys() & theirs.keys(), key=lambda suffix: (-suffix.count("."), suffix))
     taken = set(pairs.values())
     for a, b in candidates + [(ours[suffix], theirs[suffix]) for suffix in shared]:
@@ -106,46 +104,43 @@ def _pair_tables(this: Run, other: Run, given: Mapping[str, str]) -> dict[str, s
     return pairs
 
 
-def _kept(table: TableRecord, rows: np.ndarray) -> np.ndarray:
-    """Which of `rows` the table would have counted. Samples are drawn from each shard's start."""
-    starts = np.unique([0, *(shard.first_row for shard in table.shards)])
-    local = rows - starts[np.searchsorted(starts, rows, side="right") - 1]
-    return in_sample(local, round(-np.log2(table.row_sample)))
-
-
-def _overlaps(a: TableRecord, b: TableRecord, hot: int) -> Line:
-    sample = min(a.row_sample, b.row_sample)
-    sides = []
-    for lines in (a.lines, b.lines):
-        rows = lines.row.astype(np.int64)
-        # A row that only one run would have counted says nothing about overlap.
-        kept = _kept(a, rows) & _kept(b, rows) if sample < 1 else slice(None)
-        sides.append((rows[kept], lines.lookups[kept]))
-    most = min(ceil(hot * sample), *(len(rows) for rows, _ in sides))
-    if not most:
+def _overlaps(*sides: tuple[TableSummary, RowLines], hot: int) -> Line:
+    """Over the rows that are heavy in either run, and those that both would have sampled."""
+    rows = np.union1d(*(lines.row for _, lines in sides))
+    counts = [lines.lookups_of(rows) for _, lines in sides]
+    tables, scale = [table for table, _ in sides], 1 << max(t.halvings for t, _ in sides)
+    covered = [table.in_sample(rows, table.halvings) for table in tables]
+    is_heavy = [own >= t.popularity.heavy for own, t in zip(counts, tables, strict=True)]
+    heavy, sampled = np.logical_or(*is_heavy), np.logical_and(*covered)
+    weights = np.where(heavy, 1, scale * sampled)
+    if not all((own * weights).any() for own in counts):
         return {}
-    tops = [rows[np.argsort(-counts, kind="stable")[:most]] for rows, counts in sides]
-    (rows_a, _), (rows_b, _) = sides
-    _, *places = np.intersect1d(rows_a, rows_b, assume_unique=True, return_indices=True)
-    shared = [(counts[at], counts.sum()) for (_, counts), at in zip(sides, places, strict=True)]
-    traffic = np.minimum(*(counts / total for counts, total in shared)).sum()
-    unseen = [1 - counts.sum() / total for counts, total in shared]
-    values = len(np.intersect1d(tops[0], tops[1])) / most, min(1.0, traffic), *unseen
-    return dict(zip(_OVERLAPS, map(float, values), strict=True))
+    if hot <= min(own.sum() for own in is_heavy):
+        pool, most = counts, hot
+    else:
+        pool = [own * sampled for own in counts]
+        most = min(ceil(hot / scale), *(int(np.count_nonzero(own)) for own in pool))
+    tops = [least(-own, most) for own in pool]
+    shares = [own * weights / (own * weights).sum() for own in counts]
+    # That a run has no line for a row outside its sample does not mean that it never looked it up.
+    unseen = [shares[at][(counts[1 - at] == 0) & covered[1 - at]].sum() for at in (0, 1)]
+    shared = len(np.intersect1d(tops[0], tops[1])) / most if most else None
+    values = min(1.0, np.minimum(*shares).sum()), *unseen
+    return dict(zip(_OVERLAPS, (shared, *map(float, values)), strict=True))
 
 
-def _table_line(table: TableRecord, steps: int) -> Line:
+def _table_line(table: TableSummary) -> Line:
     last = table.drift[-1] if table.drift else None
     return {
         "table": table.name,
         "rows": table.rows,
         "lookups": table.lookups,
-        "lookups_per_step": table.lookups / steps if steps else None,
-        "coverage": _views.touched(table) / max(table.rows, 1),
+        "lookups_per_step": table.lookups / table.steps if table.steps else None,
+        "coverage": table.touched / max(table.rows, 1),
         "skew": _views.skew(table),
         "drift_p50": last and last.p50,
         "drift_p99": last and last.p99,
-        "exact": _views.is_exact(table),
+        "exact": table.is_exact,
         "drift_exact": last is None or last.exact,
     }
 
@@ -173,14 +168,14 @@ def _side_by_side(
     )
 
 
-def _table_frame(this: Run, other: Run, pairs: Mapping[str, str], hot: int) -> pl.DataFrame:
-    theirs = {table.name: table for table in other._record.tables}
+def _table_frame(this: Record, other: Record, pairs: Mapping[str, str], hot: int) -> pl.DataFrame:
+    theirs = {table.name: other.rows(at) for at, table in enumerate(other.summary.tables)}
     lines = []
-    for a in this._record.tables:
-        b = theirs.pop(pairs[a.name]) if a.name in pairs else None
-        both = (_table_line(b, other.steps), _overlaps(a, b, hot)) if b else ({}, {})
-        lines.append((_table_line(a, this.steps), *both))
-    lines += [({}, _table_line(b, other.steps), {}) for b in theirs.values()]
+    for a in zip(this.summary.tables, this.lines, strict=True):
+        b = theirs.pop(pairs[a[0].name]) if a[0].name in pairs else None
+        both = (_table_line(b[0]), _overlaps(a, b, hot=hot)) if b else ({}, {})
+        lines.append((_table_line(a[0]), *both))
+    lines += [({}, _table_line(b), {}) for b, _ in theirs.values()]
     first = {
         **dict.fromkeys(("table", "table_other", "found_in"), pl.String),
         **dict.fromkeys(_OVERLAPS, pl.Float64),
@@ -188,18 +183,18 @@ def _table_frame(this: Run, other: Run, pairs: Mapping[str, str], hot: int) -> p
     return _side_by_side(lines, first, _TABLE_MEASURES, ("exact", "drift_exact"))
 
 
-def _feature_lines(run: Run, names: Mapping[str, str]) -> dict[tuple[str, str | None], Line]:
+def _feature_lines(run: Summary, names: Mapping[str, str]) -> dict[tuple[str, str | None], Line]:
     """Keyed by feature and by the name that `names` gives its table, if any."""
     lengths: dict[str, dict[int, int]] = {}
-    for feature, length, bags in run.lengths().iter_rows():
+    for feature, length, bags in _features.length_frame(run.features).iter_rows():
         lengths.setdefault(feature, {})[length] = bags
-    whole = {table.name: table.whole for table in run._record.tables}
+    complete = {table.name: table.complete for table in run.tables}
     # A missing rank's batches are lost to a feature even if its table lies on other ranks.
-    present = all(rank.status in ("running", "finished") for rank in run._record.ranks)
+    present = all(rank.status in ("running", "finished") for rank in run.ranks)
     lines = {}
-    for line in run.features().to_dicts():
+    for line in _features.feature_lines(run.features):
         feature, table = line["feature"], names.get(line["table"], line["table"])
-        line.update(lengths=lengths.get(feature, {}), exact=present and whole[line["table"]])
+        line.update(lengths=lengths.get(feature, {}), exact=present and complete[line["table"]])
         # A plain embedding's feature is named after its table, and so has its prefix.
         lines[table, None if feature == line["table"] else feature] = line
     return lines
@@ -212,7 +207,7 @@ def _length_distance(a: Mapping[int, int], b: Mapping[int, int]) -> float | None
     return sum(abs(a.get(n, 0) / bags_a - b.get(n, 0) / bags_b) for n in sorted({*a, *b})) / 2
 
 
-def _feature_frame(this: Run, other: Run, pairs: Mapping[str, str]) -> pl.DataFrame:
+def _feature_frame(this: Summary, other: Summary, pairs: Mapping[str, str]) -> pl.DataFrame:
     theirs, lines = _feature_lines(other, {}), []
     for key, a in _feature_lines(this, pairs).items():
         b = theirs.pop(key, {}) if a["table"] in pairs else {}

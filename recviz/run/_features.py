@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import polars as pl
 
-from recviz.run._record import FeatureRecord
+from recviz.count._summary import FeatureSummary
 
 _FEATURES = {
     "feature": pl.String,
@@ -22,7 +23,7 @@ _FEATURES = {
 }
 
 
-def _merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
+def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
     total: Counter[int] = Counter()
     for histogram in histograms:
         total.update(histogram)
@@ -37,16 +38,17 @@ def _ratio(top: int, bottom: int) -> float | None:
     return top / bottom if bottom else None
 
 
-def feature_frame(records: Sequence[FeatureRecord]) -> pl.DataFrame:
-    groups: dict[tuple[str, str], list[FeatureRecord]] = {}
+def feature_lines(records: Sequence[FeatureSummary]) -> list[dict[str, Any]]:
+    """The lines of `Run.features`, made without polars."""
+    groups: dict[tuple[str, str], list[FeatureSummary]] = {}
     for record in records:
         for table in record.tables:
             groups.setdefault((record.name, table), []).append(record)
     lines = []
     for (feature, table), group in groups.items():
-        lengths = _merged(r.lengths for r in group)
-        strides = _merged(r.strides for r in group)
-        distinct = _merged(r.distinct for r in group)
+        lengths = merged(r.lengths for r in group)
+        strides = merged(r.strides for r in group)
+        distinct = merged(r.distinct for r in group)
         lookups, bags, batches = _weight(lengths), lengths.total(), strides.total()
         lines.append(
             (
@@ -61,12 +63,16 @@ def feature_frame(records: Sequence[FeatureRecord]) -> pl.DataFrame:
                 _ratio(sum(r.examples for r in group), batches),
             )
         )
-    return pl.DataFrame(lines, schema=_FEATURES, orient="row")
+    return [dict(zip(_FEATURES, line, strict=True)) for line in lines]
 
 
-def _each_once(records: Sequence[FeatureRecord]) -> list[FeatureRecord]:
+def feature_frame(records: Sequence[FeatureSummary]) -> pl.DataFrame:
+    return pl.DataFrame(feature_lines(records), schema=_FEATURES)
+
+
+def each_once(records: Sequence[FeatureSummary]) -> list[FeatureSummary]:
     """One batch often goes to several modules. Those that saw the same count as one."""
-    seen: dict[tuple[str, int], list[FeatureRecord]] = {}
+    seen: dict[tuple[str, int], list[FeatureSummary]] = {}
     for record in records:
         twins = seen.setdefault((record.name, record.rank), [])
         if not any((t.strides, t.lengths) == (record.strides, record.lengths) for t in twins):
@@ -81,19 +87,19 @@ def _summed(lines: list[tuple[object, ...]], columns: Sequence[str]) -> pl.DataF
     return frame.group_by(columns[:-1]).sum().sort(columns[:-1])
 
 
-def stride_frame(records: Sequence[FeatureRecord], deduplicated: bool) -> pl.DataFrame:
+def stride_frame(records: Sequence[FeatureSummary], deduplicated: bool) -> pl.DataFrame:
     return _summed(
         [
             (r.name, r.rank, *entry)
-            for r in _each_once(records)
+            for r in each_once(records)
             for entry in (r.distinct if deduplicated else r.strides).items()
         ],
         ("feature", "rank", "stride", "batches"),
     )
 
 
-def length_frame(records: Sequence[FeatureRecord]) -> pl.DataFrame:
+def length_frame(records: Sequence[FeatureSummary]) -> pl.DataFrame:
     return _summed(
-        [(r.name, *entry) for r in _each_once(records) for entry in r.lengths.items()],
+        [(r.name, *entry) for r in each_once(records) for entry in r.lengths.items()],
         ("feature", "length", "bags"),
     )

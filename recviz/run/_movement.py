@@ -5,15 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
-from recviz.run import _views
-from recviz.run._record import TableRecord
+from recviz.count._summary import RowLines, TableSummary, least
 
 # The fewest rows whose median says what is usual; a few outliers then cannot set it.
 _PEERS = 9
-# A live frame lists this many hottest rows whatever their drift, so they are fair peers too.
+# A summary has at least this many hottest rows whatever their drift, so they are fair peers too.
 _HOTTEST = 50
+
+
+def _median(values: np.ndarray) -> float:
+    ranked = np.sort(values)  # For a few values, a tenth of the time of `np.median`.
+    return float(ranked[len(ranked) // 2] + ranked[(len(ranked) - 1) // 2]) / 2
 
 
 def _usual(count: np.ndarray, drift: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -25,7 +28,7 @@ def _usual(count: np.ndarray, drift: np.ndarray, at: np.ndarray) -> np.ndarray:
         if min(cut - cuts[-1], len(count) - cut) >= _PEERS:
             cuts.append(int(cut))
     x, y = (
-        np.array([np.median(group) for group in np.split(values, cuts[1:])])[::-1]
+        np.array([_median(group) for group in np.split(values, cuts[1:])])[::-1]
         for values in (count, drift)
     )
     # The very hottest rows have no peers, and would all stand out unless the trend went on.
@@ -34,19 +37,18 @@ def _usual(count: np.ndarray, drift: np.ndarray, at: np.ndarray) -> np.ndarray:
     return np.asarray(np.interp(at, x, y) + slope * (at - x[-1]).clip(0))
 
 
-def movers(table: TableRecord, most: int | None = None) -> pl.DataFrame:
-    """Trained rows with a finite drift above 0, by falling `ratio` to their `usual_drift`."""
-    lines = table.lines
+def movers(lines: RowLines, most: int | None = None) -> tuple[RowLines, np.ndarray]:
+    """Trained rows with a finite drift above 0, by its falling ratio to what is usual; and that."""
     moved = lines.measured & (lines.count > 0) & (lines.drift > 0) & np.isfinite(lines.drift)
-    at = np.flatnonzero(moved)
+    # A row that is known from a later step has a count and a drift that do not belong together.
+    at = np.flatnonzero(moved & (lines.count_from < 0) & (lines.drift_from < 0))
     count, drift = np.log2(lines.count[at]), np.log2(lines.drift[at].astype(float))
     peers = lines.typical[at]
     if not peers.all():
-        peers[np.argsort(-count)[:_HOTTEST]] = True
+        peers[least(-count, _HOTTEST)] = True
     usual = _usual(count[peers], drift[peers], count) if len(at) else drift
-    order = _views.least(usual - drift, most)
-    frame = _views.row_frame(table, at[order]).with_columns(usual_drift=2 ** usual[order])
-    return frame.with_columns(ratio=pl.col("drift") / pl.col("usual_drift"))
+    order = least(usual - drift, most)
+    return lines[at[order]], 2 ** usual[order]
 
 
 class RowMap(NamedTuple):
@@ -59,7 +61,7 @@ class RowMap(NamedTuple):
     explained: float
 
 
-def row_map(table: TableRecord) -> RowMap:
+def row_map(table: TableSummary) -> RowMap:
     """The hottest rows, less any that are not finite."""
     vectors = table.vectors
     finite = np.isfinite(vectors.start).all(axis=1) & np.isfinite(vectors.now).all(axis=1)

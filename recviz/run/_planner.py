@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from recviz._stack import require_torchrec
+from recviz.count._summary import Summary, TableSummary
 from recviz.run import _cache
-from recviz.run._record import RunRecord, TableRecord
 
 _HISTOGRAM_BINS = 1000
 
 
-def _pooling_factors(table: TableRecord, record: RunRecord) -> dict[str, float]:
+def _pooling_factors(table: TableSummary, summary: Summary) -> dict[str, float]:
     """Ids per example. In a variable batch those are fewer than the ids per bag."""
     ids: Counter[str] = Counter()
     examples: Counter[str] = Counter()
-    for feature in record.features:
+    for feature in summary.features:
         if table.name in feature.tables:
             ids[feature.name] += feature.ids
             examples[feature.name] += feature.examples
@@ -28,11 +28,11 @@ def _pooling_factors(table: TableRecord, record: RunRecord) -> dict[str, float]:
     return {name: ids[name] / examples[name] if examples[name] else 1.0 for name in ids}
 
 
-def _offload_stats(table: TableRecord, steps: int) -> Any:
+def _offload_stats(table: TableSummary) -> Any:
     import torch
     from torchrec.distributed.planner.shard_estimators import EmbeddingOffloadStats
 
-    curve = _cache.curve(table, steps)
+    curve = _cache.curve(table)
     if curve is None:
         return None
     hit_rates = curve.at(np.linspace(0, table.rows, min(table.rows, _HISTOGRAM_BINS) + 1))
@@ -40,19 +40,19 @@ def _offload_stats(table: TableRecord, steps: int) -> Any:
     # TorchRec divides by the histogram's sum. First lookups, which only a cache of the whole table
     # avoids, go in the last bin, or every miss rate would come out too low.
     hit_rates[-1] = 1
-    lookups = np.diff(hit_rates) * curve.rows_per_step * (steps - curve.first_step)
+    lookups = np.diff(hit_rates) * curve.rows_per_step * (table.steps - curve.first_step)
     histogram = torch.tensor(lookups, dtype=torch.float64, device="cpu")
     return EmbeddingOffloadStats(cacheability, round(curve.rows_per_step), histogram, table.rows)
 
 
-def constraints(record: RunRecord, offload_stats: bool) -> dict[str, Any]:
+def constraints(summary: Summary, offload_stats: bool) -> dict[str, Any]:
     require_torchrec()
     from torchrec.distributed.planner.types import ParameterConstraints
     from torchrec.distributed.types import CacheAlgorithm, CacheParams
 
     owners: dict[str, str] = {}
     found = {}
-    for table in record.tables:
+    for table in summary.tables:
         name = table.name.rpartition(".")[2]
         if owners.setdefault(name, table.name) != table.name:
             raise ValueError(
@@ -60,8 +60,8 @@ def constraints(record: RunRecord, offload_stats: bool) -> dict[str, Any]:
                 "so they cannot have constraints of their own. Rename one, or `skip` it when "
                 "tracking."
             )
-        factors = _pooling_factors(table, record)
-        stats = _offload_stats(table, record.steps) if offload_stats else None
+        factors = _pooling_factors(table, summary)
+        stats = _offload_stats(table) if offload_stats else None
         found[name] = ParameterConstraints(
             pooling_factors=list(factors.values()),
             feature_names=list(factors),

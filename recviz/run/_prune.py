@@ -11,9 +11,11 @@ import polars as pl
 
 from recviz._names import resolve, short_names
 from recviz._sizes import parse_bytes
-from recviz.run._record import RunRecord, TableRecord
+from recviz.count._summary import RowLines, TableSummary
+from recviz.run._record import Record
 from recviz.run._text import aligned
 
+_Table = tuple[TableSummary, RowLines]
 Keep = float | int | str
 _RANKINGS = ("count", "recency", "drift")
 _FORMS = 'Give a share such as 0.25, a number of rows such as 1000, or bytes such as "10MB".'
@@ -95,26 +97,26 @@ class PrunePlan:
         return "\n".join([f"recviz PrunePlan by {self._by}", *aligned(grid)])
 
 
-def _merit(table: TableRecord, by: str) -> np.ndarray:
+def _merit(table: TableSummary, lines: RowLines, by: str) -> np.ndarray:
     """A number for each row looked up, comparable between tables. Higher is kept first."""
-    lines, refusal = table.lines, f"{table.name!r} cannot be pruned"
-    if table.row_sample < 1:
+    refusal = f"{table.name!r} cannot be pruned"
+    if table.halvings:
         raise ValueError(
             f"{refusal}: its counts are not exact, since they were kept for only a sample of the "
             "rows. Track again with a larger `memory`, or leave it out of a `keep` dict."
         )
-    if not table.whole or table.lines.lookups.sum() != table.lookups:
+    if not table.complete or lines.lookups.sum() != table.lookups:
         raise ValueError(
             f"{refusal}: its counts are not exact, since this Run lacks some of its lookups (see "
             "`run.notes`). Use a snapshot that has them all, or leave it out of a `keep` dict."
         )
     if by == "count":
-        return table.lines.lookups / table.row_bytes
+        return lines.lookups / table.row_bytes
     if by == "recency":
         return lines.last_step
-    if not lines.measured.all():
+    if unknown := int((~lines.measured | (lines.drift_from >= 0)).sum()):
         raise ValueError(
-            f"{refusal} by drift: that was not measured for {int((~lines.measured).sum()):,} of "
+            f"{refusal} by drift: that was not measured for {unknown:,} of "
             'its rows, and `run.notes` says why. Use by="count" or by="recency".'
         )
     if not np.isfinite(lines.drift).all():
@@ -123,19 +125,20 @@ def _merit(table: TableRecord, by: str) -> np.ndarray:
     return lines.drift
 
 
-def _spend(keep: str, tables: Sequence[TableRecord], by: str) -> list[int]:
+def _spend(keep: str, pairs: Sequence[_Table], by: str) -> list[int]:
     """How many rows each table gets of a budget in bytes."""
     if not keep.strip().lower().endswith("b"):
         raise ValueError(f"keep={keep!r} is text without a unit. {_FORMS}")
+    tables = [table for table, _ in pairs]
     widths = np.array([table.row_bytes for table in tables])
     left = parse_bytes(keep, "keep") - int(widths.sum())
     if left < 0:
         raise ValueError(
             f"keep={keep!r} is too little: a table needs one row, so give {widths.sum()}B or more."
         )
-    merit = np.concatenate([_merit(table, by) for table in tables])
-    lookups = np.concatenate([table.lines.lookups for table in tables])
-    owners = np.repeat(np.arange(len(tables)), [len(table.lines.row) for table in tables])
+    merit = np.concatenate([_merit(*pair, by) for pair in pairs])
+    lookups = np.concatenate([lines.lookups for _, lines in pairs])
+    owners = np.repeat(np.arange(len(tables)), [len(lines) for _, lines in pairs])
     owners = owners[np.lexsort((-lookups, -merit))]
     # Each table's best row is paid for already.
     owners = np.delete(owners, np.unique(owners, return_index=True)[1])
@@ -153,7 +156,7 @@ def _spend(keep: str, tables: Sequence[TableRecord], by: str) -> list[int]:
     return sizes.tolist()
 
 
-def _sizes(keep: object, tables: Sequence[TableRecord], by: str) -> list[int]:
+def _sizes(keep: object, tables: Sequence[_Table], by: str) -> list[int]:
     if isinstance(keep, str):
         return _spend(keep, tables, by)
     if isinstance(keep, bool) or not isinstance(keep, Real):
@@ -161,41 +164,41 @@ def _sizes(keep: object, tables: Sequence[TableRecord], by: str) -> list[int]:
     if isinstance(keep, Integral):
         if int(keep) < 1:
             raise ValueError(f"keep={keep!r} is too few rows: a table needs at least one.")
-        return [min(int(keep), table.rows) for table in tables]
+        return [min(int(keep), table.rows) for table, _ in tables]
     if not 0 < float(keep) <= 1:
         raise ValueError(f"keep={keep!r} is a float, so a share: above 0 and at most 1. {_FORMS}")
-    return [max(1, round(float(keep) * table.rows)) for table in tables]
+    return [max(1, round(float(keep) * table.rows)) for table, _ in tables]
 
 
-def _choose(table: TableRecord, size: int, by: str) -> _Choice:
+def _choose(table: TableSummary, lines: RowLines, size: int, by: str) -> _Choice:
     kept, served = None, table.lookups
     if size < table.rows:
-        rows, lookups = table.lines.row, table.lines.lookups
+        rows, lookups = lines.row, lines.lookups
         # The sort is stable and the lines are in row order, so the lower row wins a full tie.
-        best = np.lexsort((-lookups, -_merit(table, by)))[:size]
+        best = np.lexsort((-lookups, -_merit(table, lines, by)))[:size]
         unread = np.setdiff1d(np.arange(size), rows, assume_unique=True)[: size - len(best)]
         kept, served = np.sort(np.concatenate([rows[best], unread])), int(lookups[best].sum())
     return _Choice(table.aliases, table.rows, kept, table.row_bytes, table.lookups, served)
 
 
-def plan(record: RunRecord, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
+def plan(record: Record, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
     if by not in _RANKINGS:
         raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
-    if missing := [rank.rank for rank in record.ranks if rank.status == "missing"]:
+    if missing := [rank.rank for rank in record.summary.ranks if rank.status == "missing"]:
         raise ValueError(
             f"This Run's counts are not exact: it lacks rank {missing[0]} of its "
             "job. Pass `log_dir` to track on every rank, and plan from `recviz.load(log_dir)`."
         )
-    tables = {table.name: table for table in record.tables}
-    if not any(table.lookups for table in record.tables):
+    tables = {t.name: record.rows(index) for index, t in enumerate(record.summary.tables)}
+    if not any(table.lookups for table in record.summary.tables):
         raise ValueError("This Run has no lookups to rank rows by. Run the tracked model first.")
     if isinstance(keep, Mapping):
         sizes: dict[str, int] = {}
         for given, value in keep.items():
-            name = resolve(given, {t.name: t.aliases for t in record.tables})
+            name = record.summary.named(given).name
             if name in sizes:
                 raise ValueError(f"`keep` names {name!r} twice. Name it once.")
             (sizes[name],) = _sizes(value, [tables[name]], by)
     else:
-        sizes = dict(zip(tables, _sizes(keep, record.tables, by), strict=True))
-    return PrunePlan(by, {n: _choose(t, sizes.get(n, t.rows), by) for n, t in tables.items()})
+        sizes = dict(zip(tables, _sizes(keep, list(tables.values()), by), strict=True))
+    return PrunePlan(by, {n: _choose(*t, sizes.get(n, t[0].rows), by) for n, t in tables.items()})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from recviz._names import resolve
-from recviz.run import _cache, _features, _movement, _planner, _prune, _views
-from recviz.run._findings import findings_frame
-from recviz.run._record import RunRecord, TableRecord
-from recviz.run._text import summary
+from recviz.run import _cache, _features, _movement, _planner, _prune, _row_frames, _views
+from recviz.run._findings import Finding, findings
+from recviz.run._record import Record
+from recviz.run._store import _files
+from recviz.run._store._load import read_record
+from recviz.run._text import as_text
 
 if TYPE_CHECKING:
     from recviz.plots._plots import Plots
@@ -49,40 +49,41 @@ class Run:
 
     __slots__ = ("_record",)
 
-    def __init__(self, record: RunRecord) -> None:
+    def __init__(self, record: Record) -> None:
         self._record = record
 
     @property
     def steps(self) -> int:
         """How many steps were recorded. They are numbered from 0."""
-        return self._record.steps
+        return self._record.summary.steps
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was left out, sampled or lost to a fault. Empty when nothing was."""
-        return self._record.notes
+        return self._record.summary.notes
 
     @property
     def plot(self) -> Plots:
         """Plotly figures: `heatmap`, `strides`, `drift`, `cache` and `map`."""
         from recviz.plots._plots import Plots
 
-        return Plots(self)
+        return Plots(self._record.summary)
 
     def tables(self) -> pl.DataFrame:
         """A line per table.
 
         `lookups` and `touched` cover training and evaluation, and leave out `padding` and
         `out_of_range` ids. `skew` is the share of lookups that the hottest 1% of touched rows
-        take. `exact` is false if a fault lost lookups, or if counts are kept for only a share of
-        the rows (`row_sample`), which makes `touched` and `skew` estimates.
+        take. `exact` is false if a fault lost lookups, or if counts are kept for only the
+        heavy rows and a share of the others (`row_sample`), which makes `touched` and `skew`
+        estimates.
         """
         lines = [
             (
-                *(t.name, t.rows, t.dim, t.lookups, _views.touched(t), t.out_of_range),
-                *(_views.is_exact(t), t.eval_lookups, t.padding, _views.skew(t), t.row_sample),
+                *(t.name, t.rows, t.dim, t.lookups, t.touched, t.out_of_range),
+                *(t.is_exact, t.eval_lookups, t.padding, _views.skew(t), 0.5**t.halvings),
             )
-            for t in self._record.tables
+            for t in self._record.summary.tables
         ]
         return pl.DataFrame(lines, schema=_TABLES, orient="row")
 
@@ -91,8 +92,12 @@ class Run:
 
         `count` is lookups in training mode and `eval_count` in eval mode. `drift` is the L2
         distance from the row's value when tracking began, and null where it was not measured.
+
+        Past `memory`, the lines are those of the heavy and watched rows and of a uniform sample.
+        A row that turned heavy late is counted from partway through the step `count_from`, and
+        its drift is from its value before the step `drift_from`. For other rows these are null.
         """
-        return _views.row_frame(self._table(table))
+        return _row_frames.row_frame(*self._record.named(table))
 
     def features(self) -> pl.DataFrame:
         """A line per feature and table that it feeds.
@@ -100,7 +105,7 @@ class Run:
         `duplication` is bags ÷ distinct bags within a batch, from a sample of the batches unless
         `duplication_exact`. `mean_batch_size` exceeds `mean_stride` in variable batches.
         """
-        return _features.feature_frame(self._record.features)
+        return _features.feature_frame(self._record.summary.features)
 
     def strides(self, *, deduplicated: bool = False) -> pl.DataFrame:
         """How many `batches` had each `stride`, per feature and rank.
@@ -108,18 +113,20 @@ class Run:
         With `deduplicated`, the strides that `recviz.sparse.dedup` would have given, over the
         batches that `duplication` was measured on.
         """
-        return _features.stride_frame(self._record.features, deduplicated)
+        return _features.stride_frame(self._record.summary.features, deduplicated)
 
     def lengths(self) -> pl.DataFrame:
         """How many `bags` held each number of ids, per feature."""
-        return _features.length_frame(self._record.features)
+        return _features.length_frame(self._record.summary.features)
 
     def drift(self) -> pl.DataFrame:
         """Quantiles of drift after chosen steps, over the rows looked up by then.
 
         A line comes from a uniform sample of those rows unless `exact`.
         """
-        lines = [(t.name, *astuple(point)) for t in self._record.tables for point in t.drift]
+        lines = [
+            (t.name, *astuple(point)) for t in self._record.summary.tables for point in t.drift
+        ]
         return pl.DataFrame(lines, schema=_DRIFT, orient="row")
 
     def prune_plan(
@@ -144,7 +151,7 @@ class Run:
         shard 0 on every rank, where it gets that rank's lookups.
         """
         lines = []
-        for table in self._record.tables:
+        for table in self._record.summary.tables:
             corners = sorted({(s.first_row, s.first_column) for s in table.shards})
             number = {corner: index for index, corner in enumerate(corners)}
             lines += sorted(
@@ -157,10 +164,8 @@ class Run:
 
         The status is "running", "finished", "stale" (it stopped writing) or "missing".
         """
-        loads: Counter[int] = Counter()
-        for shard in (shard for table in self._record.tables for shard in table.shards):
-            loads[shard.rank] += shard.lookups
-        lines = [(*astuple(rank), loads[rank.rank]) for rank in self._record.ranks]
+        loads = self._record.summary.loads()
+        lines = [(*astuple(rank), loads[rank.rank]) for rank in self._record.summary.ranks]
         schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
         return pl.DataFrame(lines, schema=schema, orient="row")
 
@@ -170,7 +175,8 @@ class Run:
         `severity` is "error", "warning" or "info"; a healthy run has only the last. `value` is the
         message's leading figure.
         """
-        return findings_frame(self._record)
+        schema = {**dict.fromkeys(Finding._fields, pl.String), "value": pl.Float64}
+        return pl.DataFrame(findings(self._record.summary), schema=schema, orient="row")
 
     def cache_curve(self, table: str) -> pl.DataFrame:
         """The `hit_rate` of an LRU cache of `cache_rows` rows, over each step's distinct rows.
@@ -179,21 +185,21 @@ class Run:
         them. Unless `exact`, the rates are estimated from a sample. They cover the steps from
         `first_step`, which is 0 except in a long run of a table spread over several ranks.
         """
-        return _cache.curve_frame(self._table(table), self.steps)
+        return _cache.curve_frame(self._record.summary.named(table))
 
     def planner_constraints(self, offload_stats: bool = False) -> dict[str, Any]:
         """`ParameterConstraints` for TorchRec's planner, by table, with measured pooling factors.
 
         With `offload_stats`, each also has `EmbeddingOffloadStats` made from its cache curve.
         """
-        return _planner.constraints(self._record, offload_stats)
+        return _planner.constraints(self._record.summary, offload_stats)
 
     def history(self, table: str, row: int | str | None = None) -> pl.DataFrame:
-        """`lookups` so far and `drift` after each marked step, for one row or label, or for all.
+        """`lookups` so far and `drift` after each checkpoint, for one row or label, or for all.
 
-        Kept for the rows given to `track` as `watch`, and at each mark for the 20 hottest.
+        Kept for the rows given to `track` as `watch`, and at each checkpoint for the 20 hottest.
         """
-        return _views.history(self._table(table), self.steps, row)
+        return _row_frames.history(*self._record.named(table), row)
 
     def movers(self, table: str) -> pl.DataFrame:
         """Rows by how far they moved for their `count`, since hot rows always move most.
@@ -201,15 +207,20 @@ class Run:
         To the columns of `rows` it adds `usual_drift`, the median of rows with about that count,
         and `ratio`, drift over that, largest first. It lists trained rows that moved a finite way.
         """
-        return _movement.movers(self._table(table))
+        summary, lines = self._record.named(table)
+        moved, usual = _movement.movers(lines)
+        frame = _row_frames.row_frame(summary, moved)
+        # The columns that `rows` gained later come last, so that the others keep their places.
+        first, later = frame.columns[:-2], frame.columns[-2:]
+        return frame.select(
+            *first, pl.Series("usual_drift", usual), pl.Series("ratio", moved.drift / usual), *later
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run as a folder of JSON and Parquet, for `recviz.load`.
 
         It replaces an earlier saved run there in one step, and refuses to replace anything else.
         """
-        from recviz.run._store import _files
-
         folder = Path(path).expanduser()
         _files.prepare(folder)
         _files.write(folder, self._record)
@@ -234,25 +245,29 @@ class Run:
             )
         if not isinstance(hot, int) or hot < 1:
             raise ValueError(f"hot is {hot!r}. Give a whole number of rows, 1 or more.")
-        return Comparison(self, other, hot, tables or {})
+        return Comparison(self._record, other._record, hot, tables or {})
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the interactive dashboard as one file under 8 MB, which needs no network.
 
-        It replaces the file in one step. With hundreds of tables, each is drawn more coarsely.
+        It replaces the file in one step. Tables that do not fit, the least busy, have no charts.
         """
         from recviz.widgets._page import write
 
-        write(self, Path(path).expanduser())
-
-    def _table(self, name: str) -> TableRecord:
-        tables = {t.name: t for t in self._record.tables}
-        return tables[resolve(name, {t.name: t.aliases for t in tables.values()})]
+        write(self._record, Path(path).expanduser())
 
     def __repr__(self) -> str:
-        return summary("Run", self._record)
+        return as_text("Run", self._record.summary)
 
     def _ipython_display_(self) -> None:
-        from recviz.widgets._show import show
+        from recviz.widgets._dashboard import show_record
 
-        show(self)
+        show_record(self._record, self)
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a saved run, or a `log_dir` with its ranks merged. Needs no torch.
+
+    Of a job that was restarted, this is the latest attempt, and `run.notes` names the others.
+    """
+    return Run(read_record(Path(path).expanduser()))

@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, TypeGuard
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeGuard
 
 import numpy as np
 import polars as pl
 
 from recviz._names import clipped
-from recviz.run import _views
-from recviz.widgets import _content
+from recviz.count._summary import RowLines, TableSummary
+from recviz.run import _row_frames
+from recviz.widgets import _content, _detail
 from recviz.widgets._content import Json
-
-if TYPE_CHECKING:
-    from recviz.capture._tracker import Tracker
-    from recviz.run._record import TableRecord
-    from recviz.run._run import Run
+from recviz.widgets._source import Source
 
 NOTHING = pl.DataFrame(
     schema={
@@ -29,12 +28,14 @@ NOTHING = pl.DataFrame(
         **dict.fromkeys(("row", "count", "eval_count", "first_step", "last_step"), pl.Int64),
         "drift": pl.Float64,
         "label": pl.String,
+        **dict.fromkeys(("count_from", "drift_from"), pl.Int64),
     }
 )
 _RANGES = ("row", "rank", "step", "lookups", "drift")
 _MOST_LISTED, _MOST_TEXT, _LABEL_LENGTH, _NEIGHBOURS = 200, 200, 120, 8
 
-_shared: weakref.WeakKeyDictionary[Tracker, Drill] = weakref.WeakKeyDictionary()
+
+_shared: weakref.WeakKeyDictionary[Source, Drill] = weakref.WeakKeyDictionary()
 
 
 def _is_below(value: object, end: float) -> TypeGuard[int]:
@@ -56,80 +57,88 @@ def _is_choice(choice: Any) -> bool:
     return bool(keys) and all(key in _RANGES and _is_range(choice[key]) for key in keys)
 
 
-def _within(table: TableRecord, choice: Json) -> pl.DataFrame:
-    lines = table.lines
+def _within(table: TableSummary, lines: RowLines, choice: Json) -> RowLines:
     lookups = lines.lookups
     values = {"row": lines.row, "lookups": lookups}
     values["drift"] = np.where(lines.measured, lines.drift, np.nan)
     if "rank" in choice:
-        values["rank"] = np.argsort(np.argsort(-lookups, kind="stable")) / table.row_sample + 1
+        # A heavy row stands for itself, and a sampled one for many.
+        sampled = table.in_sample(lines.row, table.halvings) << table.halvings
+        weights = np.where(lookups >= table.popularity.heavy, 1, sampled)
+        order, values["rank"] = np.argsort(-lookups, kind="stable"), np.empty_like(lookups)
+        values["rank"][order] = weights[order].cumsum() - weights[order] + 1
     kept = np.ones(len(lookups), bool)
     for key in choice.keys() & values.keys():
         kept &= (values[key] >= choice[key][0]) & (values[key] <= choice[key][1])
     if "step" in choice:
         kept &= (lines.last_step >= choice["step"][0]) & (lines.first_step <= choice["step"][1])
-    return _views.row_frame(table, np.flatnonzero(kept))
+    return lines[kept]
 
 
-def _described(table: TableRecord, rows: np.ndarray) -> pl.DataFrame:
+def _described(table: TableSummary, lines: RowLines, rows: np.ndarray) -> pl.DataFrame:
     """A line for each of the sorted `rows`, even those that the table does not list."""
-    listed = _views.row_frame(table, np.flatnonzero(np.isin(table.lines.row, rows)))
-    labels = pl.Series(
-        table.labels.of(rows) if table.labels else [None] * len(rows), dtype=pl.String
-    )
-    frame = pl.DataFrame({"row": rows, "label": labels})
+    listed = _row_frames.row_frame(replace(table, labels=None), lines[np.isin(lines.row, rows)])
+    frame = pl.DataFrame({"row": rows, "label": pl.Series(table.labels_of(rows), dtype=pl.String)})
     frame = frame.join(listed.drop("label"), on="row", how="left").sort("row")
-    if _views.is_exact(table) and _content.lists_all(table):
+    if table.is_exact:
         frame = frame.with_columns(pl.col("count", "eval_count").fill_null(0))
     return frame.select(listed.columns)
 
 
-def _named_row(table: TableRecord, text: str) -> list[int]:
+def _named_row(table: TableSummary, text: str) -> list[int]:
     return [int(text)] if text.isdecimal() and int(text) < table.rows else []
 
 
-def _found(table: TableRecord, text: str) -> pl.DataFrame:
-    rows = np.array(_named_row(table, text), np.int64)
+def _chosen(table: TableSummary, lines: RowLines, choice: Json) -> pl.DataFrame:
+    if "text" not in choice:
+        return _row_frames.row_frame(table, _within(table, lines, choice))
+    rows = np.array(_named_row(table, choice["text"]), np.int64)
     if table.labels:
         labels = pl.Series(table.labels.text.tolist(), dtype=pl.String).str.to_lowercase()
-        matching = labels.str.contains(text.lower(), literal=True).fill_null(False)
+        matching = labels.str.contains(choice["text"].lower(), literal=True).fill_null(False)
         rows = np.union1d(rows, table.labels.rows[matching.to_numpy()])
-    return _described(table, rows)
+    return _described(table, lines, rows)
 
 
-def _chosen(table: TableRecord, choice: Json) -> pl.DataFrame:
-    return _found(table, choice["text"]) if "text" in choice else _within(table, choice)
+def _columns(frame: pl.DataFrame) -> Json:
+    """As `_detail.rows` gives them, from a frame in which counts may be null."""
+    names = {"first": "first_step", "last": "last_step", "row": "row"}
+    names.update(countFrom="count_from", driftFrom="drift_from")
+    return {
+        **{key: frame[name].to_list() for key, name in names.items()},
+        "lookups": (frame["count"] + frame["eval_count"]).to_list(),
+        "drift": list(map(_content.number, frame["drift"])),
+        "label": [label and clipped(label, _LABEL_LENGTH) for label in frame["label"]],
+    }
 
 
 class Drill:
     """Shared by every dashboard of one tracker. Any thread may call it, in any order."""
 
-    def __init__(self, tracker: Tracker | None = None) -> None:
-        # Weak, so that a dashboard does not keep a forgotten model.
-        self._tracker = tracker and weakref.ref(tracker)
+    def __init__(self) -> None:
+        self.source: Callable[[], Source | None] = lambda: None
         self._lock = threading.RLock()
-        self._shown: Run | None = None
-        self._snapshot: Run | None = None
+        # The table last asked about, with all its rows, until the next frame.
+        self._kept: tuple[int, tuple[TableSummary, RowLines]] | None = None
         self._latest: tuple[object, int] = (None, 0)
         self.choice: Json | None = None
 
     @classmethod
-    def of(cls, tracker: Tracker) -> Drill:
-        return _shared.setdefault(tracker, cls(tracker))
+    def of(cls, source: Source) -> Drill:
+        return _shared.setdefault(source, cls())
 
-    def show(self, run: Run) -> None:
-        """Note the run that is on screen. It takes no lock, so an answer never holds up a frame."""
-        self._shown, self._snapshot = run, None
+    def show(self, source: Source) -> None:
+        """Note what is on screen. It takes no lock, so an answer never holds up a frame."""
+        self.source, self._kept = weakref.ref(source), None
 
-    def _table(self, index: object, *, fresh: bool = False) -> tuple[TableRecord, int] | None:
-        """A table with all its rows, and the run's steps. Queued questions share one snapshot."""
-        run, tracker = self._shown, self._tracker and self._tracker()
-        if run is None or not _is_below(index, len(run._record.tables)):
+    def _table(self, index: object, *, fresh: bool = False) -> tuple[TableSummary, RowLines] | None:
+        """Queued questions share one reading."""
+        source, kept = self.source(), self._kept
+        if source is None or not _is_below(index, len(source.summary(()).totals)):
             return None
-        if tracker:
-            shown, run = run, (None if fresh else self._snapshot) or tracker.snapshot()
-            self._snapshot = run if self._shown is shown else None
-        return run._record.tables[index], run.steps
+        if fresh or kept is None or kept[0] != index:
+            kept = self._kept = index, source.rows(index)
+        return kept[1]
 
     def select(self, message: Json) -> None:
         """Keep the message's choice, unless it is malformed or its view has sent a later one."""
@@ -145,7 +154,7 @@ class Drill:
             found = choice and self._table(choice["table"], fresh=True)
         if not choice or not found:
             return NOTHING.clone()
-        return _chosen(found[0], choice).select(pl.lit(found[0].name).alias("table"), pl.all())
+        return _chosen(*found, choice).select(pl.lit(found[0].name).alias("table"), pl.all())
 
     def answer(self, question: Json) -> Json:
         """About the question's `choice` of rows and its one `row`, in bounded size."""
@@ -153,18 +162,18 @@ class Drill:
         with self._lock:
             found = self._table(question.get("table"))
         if found is None:
-            return {"failure": "This table is not in the run any more."}
-        table, steps = found
-        answer: Json = {"steps": steps, "all": _content.lists_all(table)}
+            return {"failure": "This table's rows are not to be had any more."}
+        table, lines = found
+        answer: Json = {"steps": table.steps}
         if choice and _is_choice(choice):
-            rows = _chosen(table, choice)
+            rows = _chosen(table, lines, choice)
             named = pl.col("row").is_in(_named_row(table, choice.get("text", "")))
             order = [named, (pl.col("count") + pl.col("eval_count")).fill_null(-1), -pl.col("row")]
             first = rows.top_k(_MOST_LISTED, by=order).sort(order, descending=True)
-            answer.update(total=len(rows), rows=_content.rows(first, _LABEL_LENGTH))
+            answer.update(total=len(rows), rows=_columns(first))
         if _is_below(row, table.rows):
-            answer["line"] = _content.rows(_described(table, np.array([row])), _LABEL_LENGTH)
-            history = _views.history(table, steps, row)
+            answer["line"] = _columns(_described(table, lines, np.array([row])))
+            history = _row_frames.history(table, lines, row)
             answer["history"] = {
                 **history.select("step", "lookups").to_dict(as_series=False),
                 "drift": list(map(_content.number, history["drift"])),
@@ -172,17 +181,19 @@ class Drill:
             answer["neighbours"] = self._neighbours(table, row)
         return answer
 
-    def _neighbours(self, table: TableRecord, row: int) -> Json | str:
+    def _neighbours(self, table: TableSummary, row: int) -> Json | str:
         """The rows, or why there are none."""
-        tracker = self._tracker and self._tracker()
-        if not tracker or not tracker._attached:
+        source = self.source()
+        if source is None or source.status != "live":
             return "Neighbours need the model, so only an attached tracker has them."
+        if not source.may_read:
+            return "Neighbours need the weights at rest. They come when training pauses."
         try:
-            near = tracker.neighbours(table.name, row, _NEIGHBOURS)
+            near = source.neighbours(table.name, row, _NEIGHBOURS)
         except (ValueError, RuntimeError) as error:
             return clipped(str(error), 400)
         return {
-            "row": near["row"].to_list(),
+            "row": near["row"].tolist(),
             "label": [label and clipped(label, _LABEL_LENGTH) for label in near["label"]],
-            "similarity": list(map(_content.number, near["similarity"])),
+            "similarity": _detail.numbers(near["similarity"].astype(float)),
         }

@@ -2,137 +2,158 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 import weakref
-from math import inf
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from itertools import cycle, islice
+from math import ceil
+from time import monotonic, thread_time
+from typing import Any, Protocol
 
-from recviz._pace import CREDIT, GAP, Pace
+from recviz._repeat import Repeater
+from recviz.count._summary import Summary
 from recviz.widgets._drill import Drill
 from recviz.widgets._outputs import Outputs
+from recviz.widgets._source import Source
 
-if TYPE_CHECKING:
-    from recviz.capture._tracker import Tracker
-
-# An optimizer step moves weights without telling the tracker. So once lookups stop, the watcher
-# looks again after each of these many seconds, which outlast a slow backward pass.
-_LOOKS = (0.5, 2.0, 8.0, 32.0)
+# Seconds from one frame to the next.
+_TICK = 0.6
+# Charts come with every frame if that takes under this share of the time, and with every third at
+# the least.
+_CHART_SHARE, _MOST_TICKS = 0.01, 3
+# While training runs, each table's skew, drift and findings are renewed within this many seconds.
+_ROUND = 20
+# An optimizer step moves weights without telling the tracker. So once training has paused, the
+# weights are read again after this many seconds, which outlast a slow backward pass.
+_SECOND_LOOK = 8.0
 # Seconds. A frame this cheap is made after any cell, in case that cell moved weights.
-_CHEAP = 0.05
-
-_feeds: weakref.WeakKeyDictionary[Tracker, Feed] = weakref.WeakKeyDictionary()
+_CHEAP = 0.1
 
 
-@atexit.register
-def _stop_watchers() -> None:
-    """A thread that is inside torch when Python exits aborts the process."""
-    for feed in list(_feeds.values()):
-        with feed._lock:
-            feed._closed.set()
+class Live(Source, Protocol):
+    """A tracker's recorder."""
+
+    # Changes with every lookup.
+    version: int
+
+    def ask(self, tables: Collection[int]) -> None:
+        """Have these tables read between steps. A later `totals` has their summaries."""
+
+    def totals(self) -> Summary:
+        """The totals now, with the summaries that have come since the last call."""
+
+    def lost(self, source: None, error: Exception) -> None: ...
 
 
-def outputs_of(tracker: Tracker, shell: Any) -> Outputs:
+_feeds: weakref.WeakKeyDictionary[Live, Feed] = weakref.WeakKeyDictionary()
+
+
+def outputs_of(source: Live, shell: Any) -> Outputs:
     """The tracker's live outputs, started at first need."""
-    feed = _feeds.get(tracker)
+    feed = _feeds.get(source)
     if feed is None or feed.outputs.widget.comm is None:
-        feed = _feeds[tracker] = Feed(tracker, shell)
+        feed = _feeds[source] = Feed(source, shell)
     else:
         feed.after_cell()
     return feed.outputs
 
 
 class Feed:
-    """Makes frames from three places, one at a time.
+    """A thread makes frames while training runs and when it pauses. A cell's end makes one too."""
 
-    The training thread makes them as the pace allows. The end of a cell makes the last. A watcher
-    thread makes the last when lookups stop at any other moment.
-    """
-
-    def __init__(self, tracker: Tracker, shell: Any) -> None:
+    def __init__(self, source: Live, shell: Any) -> None:
         self._shell = shell
-        self._tracker = weakref.ref(tracker)
-        # Held only while a last frame is owed, so that a forgotten model can be freed.
-        self._owed: Tracker | None = None
-        self._version = tracker._version
+        self._source = weakref.ref(source)
+        # Held only while a last frame may be owed, so that a forgotten model can be freed.
+        self._owed: Live | None = source
         self._lock = threading.RLock()
-        self._closed = threading.Event()
-        self._due = 0.0
-        self.outputs = Outputs(tracker._frame(), "live", Drill.of(tracker))
-        self._pace = Pace(monotonic())
-        tracker._listen(self._before_step)
+        # The versions at the last tick and at the last full reading, and what that reading cost.
+        self._ticked = self._rested = source.version
+        self._cost, self._second_look = 0.0, float("inf")
+        # Ticks between asking for charts, and until the next time; and whether some are awaited.
+        self._period, self._countdown, self._awaited = 1, 0, False
+        self._thread = Repeater("dashboard", self._tick)
+        self.outputs = Outputs(source, "live", Drill.of(source))
+        self.outputs.widget.on_choice = self._choice_changed
+        self._tables = len(source.totals().totals)
+        # The turns of the tables that are not chosen: for their lines, and for their charts.
+        self._turns, self._chart_turns = cycle(range(self._tables)), cycle(range(self._tables))
+        self._charted: list[int] = []
         shell.events.register("post_run_cell", self.after_cell)
-        threading.Thread(target=self._watch, name="recviz dashboard", daemon=True).start()
+        self._thread.wake(_TICK)
 
-    def _before_step(self) -> None:
-        if monotonic() < self._due or not self._lock.acquire(blocking=False):
-            return
-        try:
-            tracker = self._owed = self._tracker()
-            if tracker and tracker._version != self._version and monotonic() >= self._pace.due():
-                self._refresh(last=False)
-            self._due = self._pace.due()
-        finally:
-            self._lock.release()
+    def _choice_changed(self) -> None:
+        self._countdown, self._awaited, self._second_look = 0, False, 0.0
+        self._thread.wake()
 
     def after_cell(self, _result: object = None) -> None:
         with self._lock:
-            if self._owed or self._behind() or self._pace.last_cost < _CHEAP:
-                self._refresh(last=True)
-            self._owed, self._due = None, 0.0
+            source = self._source()
+            if source is None or source.version != self._rested or self._cost < _CHEAP:
+                self._refresh(source, resting=source is None or source.may_read)
+            self._owed = None
 
-    def _behind(self) -> bool:
-        tracker = self._tracker()
-        return tracker is None or not tracker._attached or tracker._version != self._version
+    def _tick(self) -> float:
+        start = monotonic()
+        with self._lock:
+            source = self._source()
+            if source is None or source.status != "live" or self.outputs.widget.comm is None:
+                self._refresh(source, resting=True)
+            elif source.version != self._rested:
+                self._owed = source
+                paused = source.version == self._ticked and source.may_read
+                self._ticked, self._second_look = source.version, start + _SECOND_LOOK
+                self._refresh(source, resting=paused)
+            elif start >= self._second_look and source.may_read:
+                self._second_look = float("inf")
+                self._refresh(source, resting=True)
+        cost = monotonic() - start
+        return max(_TICK - cost, min(cost, _TICK / 2))
 
-    def _watch(self) -> None:
-        seen: int | None = self._version
-        changed_at, looks = monotonic(), list[float]()
-        while not self._closed.wait(GAP):
-            version = getattr(self._tracker(), "_version", None)
-            now = monotonic()
-            if version != seen:
-                seen, changed_at, looks = version, now, list(_LOOKS)
-            # The overdraft lets a last frame through at once, yet bounds what slow steps cost.
-            paused = looks and now >= max(changed_at + looks[0], self._pace.due(overdraft=CREDIT))
-            if paused or not getattr(self._tracker(), "_attached", False):
-                with self._lock:
-                    looks = looks[1:]
-                    if self._owed or self._behind():
-                        self._refresh(last=True)
-                    if not looks:
-                        self._owed, self._due = None, 0.0
-
-    def _refresh(self, *, last: bool) -> None:
-        """Make and send a frame. A `last` frame may stay for long, so the picture follows it."""
-        tracker, widget = self._tracker(), self.outputs.widget
-        if self._closed.is_set():
+    def _refresh(self, source: Live | None, *, resting: bool) -> None:
+        """Make and send a frame. A `resting` one may stay for long, so it reads every table."""
+        if self._thread.stopped:
             return
-        if tracker is None or widget.comm is None:
+        if source is None or self.outputs.widget.comm is None:
             self._close()
             return
-        start, attached, version = monotonic(), tracker._attached, tracker._version
+        start, version, attached = monotonic(), source.version, source.status == "live"
         try:
-            run = tracker._frame()
-            widget.draw(run, "live" if attached else "stopped", moving=attached and not last)
-            if last or not attached:
-                self.outputs.repaint(run)
+            if resting or not attached:
+                self.outputs.show(source, "live" if attached else "stopped")
+                self._rested, self._owed, self._cost = version, None, monotonic() - start
+                self._countdown, self._awaited = 0, False
+            else:
+                self._follow(source)
         except Exception as error:
-            tracker._fault(error)
+            source.lost(None, error)
             # Reporting changes the version, which must not set off another try.
-            self._owed, version = None, tracker._version
-        self._version = version
-        self._pace.spend(start, monotonic())
+            self._rested, self._owed = source.version, None
         if not attached:
             self._close()
 
+    def _follow(self, source: Live) -> None:
+        """Send the totals, with any summaries that have come since they were asked for."""
+        widget, start = self.outputs.widget, thread_time()
+        summary = source.totals()
+        widget.draw(source, summary, "live", self._charted)
+        if summary.tables:
+            ticks = ceil((thread_time() - start) / _CHART_SHARE / _TICK)
+            self._period, self._awaited = min(ticks, _MOST_TICKS), False
+        self._countdown -= 1
+        if self._countdown <= 0 and not self._awaited:
+            # A browser that cannot say what it looks at gets every table's charts in turn.
+            turns = (i for i in islice(self._chart_turns, 4) if i not in widget.chosen())
+            self._charted = [] if widget.hears_choices else list(islice(turns, 1))
+            lines = islice(self._turns, ceil(self._tables * self._period * _TICK / _ROUND))
+            source.ask(list(dict.fromkeys([*widget.chosen(), *self._charted, *lines])))
+            self._countdown, self._awaited = self._period, True
+
     def _close(self) -> None:
-        self._closed.set()
-        self._owed, self._due = None, inf
+        self._thread.stop()
+        self._owed = None
         self._shell.events.unregister("post_run_cell", self.after_cell)
-        self.outputs.widget.status = "stopped"
-        if tracker := self._tracker():
-            tracker._unlisten(self._before_step)
-            if _feeds.get(tracker) is self:
-                del _feeds[tracker]
+        widget = self.outputs.widget
+        widget.status, widget.on_choice = "stopped", widget.draw_again
+        if (source := self._source()) and _feeds.get(source) is self:
+            del _feeds[source]

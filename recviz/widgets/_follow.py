@@ -6,15 +6,15 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from recviz._repeat import Repeater
+from recviz.run._record import Record
 from recviz.run._store import _files, _logs
 from recviz.run._store._frames import Json
-from recviz.run._store._load import NothingWritten, load, locate
+from recviz.run._store._load import NothingWritten, locate, read_record
 from recviz.widgets._outputs import Outputs
-
-if TYPE_CHECKING:
-    from recviz.run._run import Run
+from recviz.widgets._source import Fixed
 
 # Seconds between looks: while a job is expected to write, and when only a restart would.
 _SOON, _LATER = 0.5, 3.0
@@ -51,32 +51,32 @@ class Reader:
         self._stamp: object = None
         self._parts: dict[int, Json] = {}
         self._saved = False
-        self._run: Run | None = None
+        self._run: Record | None = None
 
-    def read(self) -> tuple[Run, str]:
+    def read(self) -> tuple[Record, str]:
         """The run, as the same object while nothing changes, and a status for the dashboard."""
         folders, notes = locate(self._path)
         stats = ((folder / _files.MANIFEST).stat() for folder in folders)
         stamp = folders, notes, [(s.st_ino, s.st_mtime_ns, s.st_size) for s in stats]
         if self._run is None or stamp != self._stamp or self._rank_lost(self._run, folders):
             self._saved = _files.read_manifest(folders[0])["part"] is None
-            self._run, self._stamp, self._parts = load(self._path), stamp, {}
+            self._run, self._stamp, self._parts = read_record(self._path), stamp, {}
         if self._saved:
             return self._run, "snapshot"
-        statuses = {rank.status for rank in self._run._record.ranks}
+        statuses = {rank.status for rank in self._run.summary.ranks}
         ended = "finished" if statuses == {"finished"} else "stalled"
         return self._run, "live" if "running" in statuses else ended
 
-    def _rank_lost(self, run: Run, folders: list[Path]) -> bool:
+    def _rank_lost(self, run: Record, folders: list[Path]) -> bool:
         """A rank turns stale with no file changing."""
-        ranks = run._record.ranks
+        ranks = run.summary.ranks
         if self._saved or all(rank.status != "running" for rank in ranks):
             return False
         if not self._parts:
             for manifest in map(_files.read_manifest, folders):
                 light = {key: manifest[key] for key in ("part", "steps", "ranks")}
                 self._parts[manifest["part"]["rank"]] = light
-        return _logs.rank_records(self._parts, len(ranks)) != ranks
+        return _logs.rank_states(self._parts, len(ranks)) != ranks
 
 
 class Follower:
@@ -87,15 +87,17 @@ class Follower:
         # None stands for a cell that the front end did not name.
         self.cells: set[str | None] = set()
         self._lock = threading.RLock()
-        self._stopped = threading.Event()
+        self._thread = Repeater("follower", self._watch)
         self._shown, status, message = self._read()
-        self.outputs = Outputs(self._shown, status)
+        self.outputs = Outputs(None if self._shown is None else Fixed(self._shown), status)
         self.outputs.widget.message = message
+        self.outputs.widget.on_choice = self._choice_changed
+        self._draws_again = False
         self._painted = monotonic()
         shell.events.register("pre_run_cell", self._before_cell)
-        threading.Thread(target=self._watch, name="recviz follower", daemon=True).start()
+        self._thread.wake(_SOON)
 
-    def _read(self) -> tuple[Run | None, str, str]:
+    def _read(self) -> tuple[Record | None, str, str]:
         try:
             return *self._reader.read(), ""
         except NothingWritten:
@@ -106,13 +108,13 @@ class Follower:
     def look(self) -> None:
         """Bring the dashboard up to date. What it shows stays while the path cannot be read."""
         with self._lock:
-            if self._stopped.is_set():
+            if self._thread.stopped:
                 return
             widget = self.outputs.widget
             run, status, message = self._read()
             try:
                 if run is not None and run is not self._shown:
-                    widget.draw(run, status)
+                    widget.draw_all(Fixed(run), status)
                     self._shown = run
                 if status != "live" or monotonic() > self._painted + _REPAINT:
                     self._repaint()
@@ -122,18 +124,24 @@ class Follower:
 
     def _repaint(self) -> None:
         if self._shown is not None:
-            self.outputs.repaint(self._shown)
+            self.outputs.repaint(self._shown.summary)
             self._painted = monotonic()
 
-    def _watch(self) -> None:
-        widget, pause = self.outputs.widget, _SOON
-        while not self._stopped.wait(pause):
-            if widget.comm is None:
-                self.stop()
-            start = monotonic()
-            self.look()
-            pause = _SOON if widget.status in ("waiting", "live") else _LATER
-            pause = max(pause, _REST * (monotonic() - start))
+    def _choice_changed(self) -> None:
+        self._draws_again = True
+        self._thread.wake()
+
+    def _watch(self) -> float:
+        widget = self.outputs.widget
+        if widget.comm is None:
+            self.stop()
+        elif self._draws_again:
+            self._draws_again = False
+            widget.draw_again()
+        start = monotonic()
+        self.look()
+        pause = _SOON if widget.status in ("waiting", "live") else _LATER
+        return max(pause, _REST * (monotonic() - start))
 
     def _before_cell(self, info: Any) -> None:
         if info.cell_id is not None:
@@ -143,13 +151,14 @@ class Follower:
 
     def stop(self) -> None:
         with self._lock:
-            if self._stopped.is_set():
+            if self._thread.stopped:
                 return
-            self._stopped.set()
+            self._thread.stop()
             self._shell.events.unregister("pre_run_cell", self._before_cell)
             if _followers.get(self._path) is self:
                 del _followers[self._path]
             widget = self.outputs.widget
+            widget.on_choice = widget.draw_again
             if widget.status in ("waiting", "live"):
                 widget.status = "stopped"
                 widget.message = widget.message and f"No longer following {self._path}"

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from base64 import b64encode
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from recviz._atomic import write_whole
+from recviz.run._record import Record
 from recviz.widgets import _assets
-from recviz.widgets._frame import encode
-
-if TYPE_CHECKING:
-    from recviz.run._run import Run
+from recviz.widgets._frame import Frames, busiest_first
+from recviz.widgets._source import Fixed
 
 _MOST_BYTES = 7_900_000
 # The policy forbids every request. Users' text is only ever inside the frame, as base64.
@@ -45,10 +43,11 @@ def _page(frame: bytes) -> bytes:
     ).encode()
 
 
-def write(run: Run, path: Path) -> None:
+def write(record: Record, path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
     room = (_MOST_BYTES - len(_page(b""))) * 3 // 4
-    page = _page(encode(run, most_bytes=room).data)
+    summary = record.summary
+    page = _page(Frames().make(Fixed(record), summary, (), busiest_first(summary), room))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page, f".{uuid4().hex}.partial")

@@ -6,52 +6,15 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
-from recviz.run._run import Run
-from recviz.run._store._load import NothingWritten, load, locate
+from recviz.run._run import Run, load
+from recviz.run._store._load import NothingWritten, locate
+from recviz.widgets._dashboard import Dashboard, in_jupyter, shell, show_record
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from recviz.capture._tracker import Tracker
     from recviz.widgets._follow import Follower
-    from recviz.widgets._outputs import Outputs
-
-
-def _shell() -> Any:
-    """The running IPython shell, or None. A script never pays for importing IPython."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
-def _in_jupyter() -> bool:
-    return getattr(_shell(), "kernel", None) is not None
-
-
-class Dashboard:
-    """A dashboard that `show` has displayed. Displaying it in a later cell gives another view."""
-
-    def __init__(self, outputs: Outputs | None) -> None:
-        self._outputs = outputs
-        self._cell = getattr(_shell(), "execution_count", None)
-
-    @property
-    def selection(self) -> pl.DataFrame:
-        """Every row selected or found in the browser, now: `table` and the columns of `Run.rows`.
-
-        Empty if nothing is selected. All dashboards of one tracker share a selection. One that is
-        made while a cell runs may arrive only when that cell ends.
-        """
-        from recviz.widgets._drill import Drill
-
-        return (self._outputs.widget.drill if self._outputs else Drill()).selection()
-
-    def __repr__(self) -> str:
-        return "<recviz dashboard>"
-
-    def _ipython_display_(self) -> None:
-        if self._outputs is not None and _shell().execution_count != self._cell:
-            self._outputs.display()
 
 
 class Following(Dashboard):
@@ -99,26 +62,11 @@ def show(source: Tracker | Run | str | os.PathLike[str] | Following) -> Dashboar
         source = source._path
     if isinstance(source, (str, os.PathLike)):
         return _show_path(Path(source).expanduser().absolute())
-    if not _in_jupyter():
-        print(repr(source))
-        return Dashboard(None)
-
-    from recviz.widgets._drill import Drill
-    from recviz.widgets._feed import outputs_of
-    from recviz.widgets._outputs import Outputs
-
-    if isinstance(source, Run):
-        outputs = Outputs(source, "snapshot")
-    elif source._attached:
-        outputs = outputs_of(source, _shell())
-    else:
-        outputs = Outputs(source._frame(), "stopped", Drill.of(source))
-    outputs.display()
-    return Dashboard(outputs)
+    return show_record(source._record, source) if isinstance(source, Run) else source.show()
 
 
 def _show_path(path: Path) -> Following:
-    if not _in_jupyter():
+    if not in_jupyter():
         try:
             print(repr(load(path)))
         except NothingWritten:
@@ -130,6 +78,6 @@ def _show_path(path: Path) -> Following:
     # A file will never turn into a run, so that error is raised here and not waited out.
     with suppress(OSError):
         locate(path)
-    follower = follow(path, _shell())
+    follower = follow(path, shell())
     follower.outputs.display()
     return Following(path, follower)

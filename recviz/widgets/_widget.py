@@ -4,22 +4,49 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any, ClassVar
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, ClassVar
+from uuid import uuid4
 
 import anywidget
+import comm
 import traitlets
 
 from recviz._names import clipped
-from recviz._pace import GAP
+from recviz.count._summary import Summary
 from recviz.widgets import _assets
 from recviz.widgets._drill import Drill
-from recviz.widgets._frame import encode
-from recviz.widgets._insights import Curves
-
-if TYPE_CHECKING:
-    from recviz.run._run import Run
+from recviz.widgets._frame import Frames, busiest_first
+from recviz.widgets._source import Source
 
 _STATUSES = ("waiting", "live", "stalled", "finished", "stopped", "snapshot")
+# Seconds between frames, at the least: a browser takes about this long to draw one.
+_GAP = 0.25
+# How many views' tables are kept up to date, and how many more come with a frame that may be the
+# last. The browser asks for any other.
+_MOST_VIEWS, _MOST_OTHERS = 3, 8
+
+_widgets: weakref.WeakValueDictionary[str, DashboardWidget] = weakref.WeakValueDictionary()
+
+
+@cache
+def _listen_while_busy() -> None:
+    """Open the way by which a page says what it looks at while a cell runs.
+
+    A widget's own messages wait for the cell to end. These come on a subshell's thread, and must
+    not be answered on that comm.
+    """
+
+    def heard(message: dict[str, Any]) -> None:
+        content = message["content"]["data"]
+        widget = _widgets.get(str(content.get("widget")))
+        if widget is not None and widget.on_choice != widget.draw_again:
+            widget.hears_choices = True
+            widget.choose(content)
+
+    comm.get_comm_manager().register_target("recviz", lambda opened, _: opened.on_msg(heard))
 
 
 class Library(anywidget.AnyWidget):
@@ -44,55 +71,84 @@ class DashboardWidget(anywidget.AnyWidget):
     _css = _assets.style()
 
     library = traitlets.Unicode().tag(sync=True)
+    # What a page calls this widget by, when it speaks while a cell runs.
+    address = traitlets.Unicode().tag(sync=True)
     frame = traitlets.Bytes().tag(sync=True)
     status = traitlets.Enum(_STATUSES, "live").tag(sync=True)
     # Why there is no frame, or no newer one.
     message = traitlets.Unicode().tag(sync=True)
-    # The index of a table that the browser wants in full detail. It may arrive late, and on
-    # another thread.
-    focus = traitlets.Int(None, allow_none=True).tag(sync=True)
     # What is selected, for a view that opens later. Views send theirs as messages, which unlike
     # traits all reach the kernel before the next cell does.
     choice = traitlets.Dict(None, allow_none=True, read_only=True).tag(sync=True)
 
     def __init__(self, drill: Drill | None = None) -> None:
         self.drill = drill or Drill()
-        self._curves = Curves()
+        # Called when a view chooses another table. Whoever has a thread for frames takes it over.
+        self.on_choice: Callable[[], None] = self.draw_again
+        self.hears_choices = False
+        self._frames = Frames()
+        # For each view, the number of its last message and the table that it shows.
+        self._views: dict[str, tuple[int, int]] = {}
+        self._busiest: int | None = None
+        self._tables = 0
+        self._source: Source | None = None
         self._sending = threading.RLock()
-        self._sent_at = -GAP
-        self._reduced_run: Run | None = None
-        super().__init__(library=Library.shared().model_id)
+        self._sent_at = -_GAP
+        super().__init__(library=Library.shared().model_id, address=uuid4().hex)
         self.set_trait("choice", self.drill.choice)
         self.on_msg(self._answer)
+        _widgets[self.address] = self
+        _listen_while_busy()
 
     def __repr__(self) -> str:
         return "<recviz dashboard>"
 
-    def draw(self, run: Run, status: str, *, moving: bool = False) -> None:
-        """Send the run, unless the browser has it already. Waits if a frame was just sent.
+    def chosen(self) -> list[int]:
+        """The tables that views show. Until one says, the first to have been the busiest."""
+        shown = [table for _, table in list(self._views.values())]
+        return list(dict.fromkeys(shown[::-1] or [self._busiest or 0]))
 
-        While it is `moving`, another frame will soon follow, so cache curves may lag.
-        """
+    def choose(self, message: dict[str, Any]) -> None:
+        """Keep the message's table, unless it is malformed or its view has sent a later one."""
+        view, serial, table = str(message.get("view")), message.get("serial"), message.get("look")
+        if type(serial) is int and type(table) is int and 0 <= table < self._tables:
+            views, before = dict(self._views), self.chosen()
+            if serial > views.pop(view, (-1, 0))[0]:
+                self._views = dict([*views.items(), (view, (serial, table))][-_MOST_VIEWS:])
+                if table not in before:
+                    self.on_choice()
+
+    def draw(self, source: Source, summary: Summary, status: str, others: Iterable[int]) -> None:
+        """Send a frame, unless the browser has it already. Waits if one was just sent."""
         with self._sending:
-            self._curves.live, self._curves.moving = status == "live", moving
-            frame = encode(run, self.focus, curves=self._curves)
-            self.drill.show(run)
-            self._reduced_run = run if frame.reduced else None
-            if (frame.data, status) != (self.frame, self.status):
-                time.sleep(max(0.0, self._sent_at + GAP - time.monotonic()))
+            self._tables = len(summary.totals)
+            if self._busiest is None and any(table.lookups for table in summary.totals):
+                self._busiest = busiest_first(summary)[0]
+            frame = self._frames.make(source, summary, self.chosen(), others)
+            self.drill.show(source)
+            # While it is live, a source holds the model, which a dashboard must not keep.
+            self._source = None if source.status == "live" else source
+            if (frame, status) != (self.frame, self.status):
+                time.sleep(max(0.0, self._sent_at + _GAP - time.monotonic()))
                 with self.hold_sync():
-                    self.frame, self.status = frame.data, status
+                    self.frame, self.status = frame, status
                 self._sent_at = time.monotonic()
 
-    @traitlets.observe("focus")
-    def _sharpen(self, _change: object) -> None:
-        with self._sending:
-            if self._reduced_run is not None:
-                self.draw(self._reduced_run, self.status)
+    def draw_all(self, source: Source, status: str) -> Summary:
+        """`draw`, with every table's summary as it is now."""
+        summary = source.summary()
+        self.draw(source, summary, status, busiest_first(summary)[:_MOST_OTHERS])
+        return summary
+
+    def draw_again(self) -> None:
+        if source := self.drill.source():
+            self.draw(source, source.summary(self.chosen()), self.status, ())
 
     def _answer(self, _widget: object, content: Any, _buffers: object) -> None:
         if not isinstance(content, dict):
             return
+        if "look" in content:
+            self.choose(content)
         if "select" in content:
             self.drill.select(content)
             self.set_trait("choice", self.drill.choice)

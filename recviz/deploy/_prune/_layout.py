@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from recviz._stack import require_torchrec
-from recviz.capture._adapters import unwrap
-from recviz.capture._adapters._base import Place, overrides_forward
+from recviz.model import Place, overrides_forward, unwrap
 
 require_torchrec()
 

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recviz._names import resolve
-from recviz.capture._adapters import discover
-from recviz.capture._adapters._base import Table, Unreadable
-from recviz.capture._guard import bookkeeping
+from recviz.model import Table, Unreadable, bookkeeping, discover
 
 if TYPE_CHECKING:
     from recviz.run._prune import PrunePlan

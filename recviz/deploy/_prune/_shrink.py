@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from recviz._names import resolve
-from recviz.capture._adapters import discover, unwrap
-from recviz.capture._adapters._base import Table
 from recviz.deploy._prune._layout import Layout, divide, is_sharded, is_shrinkable
 from recviz.deploy._prune._serving import DTYPES, build, slots_of
+from recviz.model import Table, discover, unwrap
 
 Value = TypeVar("Value")
 

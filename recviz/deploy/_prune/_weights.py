@@ -11,13 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from recviz._names import listing
-from recviz.capture._adapters import discover
-from recviz.capture._adapters._base import Table
-from recviz.capture._guard import bookkeeping, warn, world
 from recviz.deploy._prune import _format
 from recviz.deploy._prune._layout import divide, holds_tables, is_sharded
 from recviz.deploy._prune._masked import held_range, kept_rows, live_parts
 from recviz.deploy._prune._serving import slots_of
+from recviz.model import Table, bookkeeping, discover, warn, world
 
 if TYPE_CHECKING:
     from recviz.run._prune import PrunePlan

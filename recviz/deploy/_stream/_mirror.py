@@ -7,13 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from recviz.capture._adapters import discover
-from recviz.capture._arrays import where
-from recviz.capture._delta._modes import TrackingMode
-from recviz.capture._delta._tracker import ModelDeltaTracker
-from recviz.capture._delta._windows import DeltaRows, merge, select
+from recviz.deltas import DeltaRows, ModelDeltaTracker, TrackingMode, merge, select
 from recviz.deploy._stream._format import StreamError
 from recviz.deploy._stream._shards import Area, Shard
+from recviz.model import discover, where
 
 
 class Mirror:

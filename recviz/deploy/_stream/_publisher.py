@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from recviz._sizes import parse_bytes
-from recviz.capture._guard import bookkeeping
 from recviz.deploy._stream import _directory
 from recviz.deploy._stream._format import Entry, Header, Rows, Shape, StreamError, Update
 from recviz.deploy._stream._mirror import Mirror, Witness, copies
 from recviz.deploy._stream._ranks import Ranks
 from recviz.deploy._stream._shards import Area, Shard, checksum, survey
+from recviz.model import bookkeeping
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recviz.capture._adapters import discover, unwrap
-from recviz.capture._adapters._base import Table, Unreadable
 from recviz.deploy._stream._format import Shape, dtype_name
+from recviz.model import Table, Unreadable, discover, unwrap
 
 # These are part of the format. Odd 64-bit multipliers, as signed integers.
 _STEP = -0x61C8864680B583EB

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from recviz._names import listing
-from recviz.capture._guard import bookkeeping, warn
 from recviz.deploy._stream import _directory
 from recviz.deploy._stream._format import Header, Shape, StreamError, Update, read_header
 from recviz.deploy._stream._ranks import Ranks
 from recviz.deploy._stream._shards import Area, Shard, checksum, survey
+from recviz.model import bookkeeping, warn
 
 State = Mapping[str, int | None]
 

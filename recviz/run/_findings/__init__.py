@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import polars as pl
+from collections.abc import Mapping
 
+from recviz.count._summary import Summary
 from recviz.run._findings import _batches, _lookups, _weights
 from recviz.run._findings._base import SEVERITIES, Finding, Subject
-from recviz.run._record import RunRecord
 
 _TABLE_CHECKS = (
     _weights.non_finite,
@@ -22,16 +22,21 @@ _TABLE_CHECKS = (
 _RUN_CHECKS = (_batches.empty_feature, _batches.imbalance, _batches.duplication)
 
 
-def findings(record: RunRecord) -> list[Finding]:
-    """The gravest first."""
-    subjects = Subject.all_of(record)
-    found = [
-        finding for check in _TABLE_CHECKS for subject in subjects if (finding := check(subject))
-    ]
-    found += [finding for check in _RUN_CHECKS for finding in check(record)]
+def of_tables(summary: Summary) -> dict[str, list[Finding]]:
+    """What is found in each of the summary's `tables` by itself."""
+    return {
+        subject.table.name: [finding for check in _TABLE_CHECKS if (finding := check(subject))]
+        for subject in Subject.all_of(summary)
+    }
+
+
+def findings(
+    summary: Summary, by_table: Mapping[str, list[Finding]] | None = None
+) -> list[Finding]:
+    """The gravest first. `by_table` may stand in for `of_tables`."""
+    by_table = of_tables(summary) if by_table is None else by_table
+    kinds = [check.__name__ for check in _TABLE_CHECKS]
+    found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
+    found.sort(key=lambda finding: kinds.index(finding.kind))
+    found += [finding for check in _RUN_CHECKS for finding in check(summary)]
     return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
-
-
-def findings_frame(record: RunRecord) -> pl.DataFrame:
-    schema = {**dict.fromkeys(Finding._fields, pl.String), "value": pl.Float64}
-    return pl.DataFrame(findings(record), schema=schema, orient="row")

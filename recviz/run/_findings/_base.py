@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recviz._names import short_names
-from recviz.run._record import FeatureRecord, RunRecord, TableRecord
+from recviz.count._summary import FeatureSummary, Summary, TableSummary
 
 SEVERITIES = ERROR, WARNING, INFO = ("error", "warning", "info")
 
@@ -23,17 +23,17 @@ class Finding(NamedTuple):
 
 
 class Subject(NamedTuple):
-    table: TableRecord
+    table: TableSummary
     # Its short name, quoted.
     name: str
-    features: list[FeatureRecord]
+    features: list[FeatureSummary]
 
     @classmethod
-    def all_of(cls, record: RunRecord) -> list[Subject]:
-        short = short_names(table.name for table in record.tables)
-        subjects = {table.name: cls(table, repr(short[table.name]), []) for table in record.tables}
-        for feature in record.features:
-            for table in feature.tables:
+    def all_of(cls, summary: Summary) -> list[Subject]:
+        short = short_names(table.name for table in summary.totals)
+        subjects = {table.name: cls(table, repr(short[table.name]), []) for table in summary.tables}
+        for feature in summary.features:
+            for table in subjects.keys() & feature.tables:
                 subjects[table].features.append(feature)
         return list(subjects.values())
 
@@ -43,10 +43,10 @@ class Subject(NamedTuple):
     @property
     def about(self) -> str:
         """What to say before a figure that comes from the rows whose counts are kept."""
-        return "" if self.table.row_sample == 1 else "about "
+        return "about " if self.table.halvings else ""
 
     def row(self, row: int) -> str:
-        (label,) = self.table.labels.of(np.array([row])) if self.table.labels else (None,)
+        (label,) = self.table.labels_of(np.array([row]))
         return f"{row}" if label is None else f"{row} ({label[:60]})"
 
 

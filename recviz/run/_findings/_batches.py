@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from statistics import mean
 
 from recviz._names import short_names
+from recviz.count._summary import FeatureSummary, Summary
 from recviz.run._findings._base import INFO, WARNING, Finding
-from recviz.run._record import FeatureRecord, RunRecord
 
 _EMPTY_SHARE, _LEAST_BAGS = 0.95, 100
 # A feature has stopped after this many silent steps, and this many of its usual gaps.
@@ -17,16 +17,16 @@ _DUPLICATION, _SAVED_SHARE = 2.0, 0.1
 _IMBALANCE, _LEAST_LOOKUPS = 2.0, 100
 
 
-def _by_name(record: RunRecord) -> Iterator[tuple[str, list[FeatureRecord]]]:
-    """Each feature's short name, quoted, with its records from all ranks and modules."""
-    short = short_names(table.name for table in record.tables)
-    groups: dict[str, list[FeatureRecord]] = {}
-    for feature in record.features:
+def _by_name(summary: Summary) -> Iterator[tuple[str, list[FeatureSummary]]]:
+    """Each feature's short name, quoted, with its summaries from all ranks and modules."""
+    short = short_names(table.name for table in summary.totals)
+    groups: dict[str, list[FeatureSummary]] = {}
+    for feature in summary.features:
         groups.setdefault(feature.name, []).append(feature)
     return ((repr(short.get(name, name)), group) for name, group in groups.items())
 
 
-def _silence(feature: FeatureRecord, last_training_step: int) -> int:
+def _silence(feature: FeatureSummary, last_training_step: int) -> int:
     """For how many steps it has had no id, if that is far longer than is usual for it."""
     # Evaluating one tower alone does not silence the other's features.
     silent = max(feature.last_step, last_training_step) - feature.last_filled_step
@@ -36,11 +36,11 @@ def _silence(feature: FeatureRecord, last_training_step: int) -> int:
     return silent if stopped and not is_direct_call else 0
 
 
-def empty_feature(record: RunRecord) -> Iterator[Finding]:
+def empty_feature(summary: Summary) -> Iterator[Finding]:
     trained: dict[int, int] = {}
-    for feature in record.features:
+    for feature in summary.features:
         trained[feature.rank] = max(trained.get(feature.rank, -1), feature.last_training_step)
-    for name, group in _by_name(record):
+    for name, group in _by_name(summary):
         bags = sum(sum(feature.lengths.values()) for feature in group)
         share = sum(feature.lengths.get(0, 0) for feature in group) / max(bags, 1)
         silent = min(_silence(feature, trained[feature.rank]) for feature in group)
@@ -55,9 +55,9 @@ def empty_feature(record: RunRecord) -> Iterator[Finding]:
         yield Finding("empty_feature", group[0].tables[0], WARNING, message, value, group[0].name)
 
 
-def duplication(record: RunRecord) -> Iterator[Finding]:
-    every_id = sum(feature.ids for feature in record.features)
-    for name, group in _by_name(record):
+def duplication(summary: Summary) -> Iterator[Finding]:
+    every_id = sum(feature.ids for feature in summary.features)
+    for name, group in _by_name(summary):
         bags = distinct = 0.0
         for feature in group:
             # Empty bags repeat too, but leaving them out saves no lookup.
@@ -81,17 +81,17 @@ def duplication(record: RunRecord) -> Iterator[Finding]:
             yield Finding("duplication", group[0].tables[0], INFO, message, saved, group[0].name)
 
 
-def imbalance(record: RunRecord) -> Iterator[Finding]:
-    if len(record.ranks) < 2 or any(rank.status in ("missing", "stale") for rank in record.ranks):
+def imbalance(summary: Summary) -> Iterator[Finding]:
+    if len(summary.ranks) < 2 or any(rank.status in ("missing", "stale") for rank in summary.ranks):
         return
-    short = short_names(table.name for table in record.tables)
-    loads: list[Counter[str]] = [Counter() for _ in record.ranks]
-    for table in record.tables:
+    short = short_names(table.name for table in summary.totals)
+    loads: list[Counter[str]] = [Counter() for _ in summary.ranks]
+    for table in summary.totals:
         for shard in table.shards:
             loads[shard.rank][table.name] += shard.lookups
     # Per step, because the ranks of a running job last wrote at different steps.
     rates = [
-        load.total() / max(rank.steps, 1) for load, rank in zip(loads, record.ranks, strict=True)
+        load.total() / max(rank.steps, 1) for load, rank in zip(loads, summary.ranks, strict=True)
     ]
     busiest = rates.index(max(rates))
     others = mean(rates[:busiest] + rates[busiest + 1 :])

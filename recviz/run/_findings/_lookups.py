@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from recviz._sizes import format_bytes
-from recviz.run import _views
 from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
 
 # Fewer lookups than this prove nothing about shares.
@@ -36,9 +35,9 @@ def out_of_range(subject: Subject) -> Finding | None:
 def untrained_served(subject: Subject) -> Finding | None:
     table = subject.table
     trained = table.trainable and table.lookups > table.eval_lookups
-    if not trained or not table.whole or table.eval_lookups < _LEAST_EVAL_LOOKUPS:
+    if not trained or not table.complete or table.eval_lookups < _LEAST_EVAL_LOOKUPS:
         return None
-    share = min(table.untrained_lookups / table.row_sample / table.eval_lookups, 1)
+    share = min(table.untrained_lookups / table.eval_lookups, 1)
     if share < _UNTRAINED_SHARE:
         return None
     return subject.finding(
@@ -53,7 +52,7 @@ def untrained_served(subject: Subject) -> Finding | None:
 
 def hot_row(subject: Subject) -> Finding | None:
     table = subject.table
-    if table.rows < _HOT_TABLE_ROWS or table.lookups < _LEAST_LOOKUPS or not table.whole:
+    if table.rows < _HOT_TABLE_ROWS or table.lookups < _LEAST_LOOKUPS or not table.complete:
         return None
     lookups = table.lines.lookups
     share = int(lookups.max(initial=0)) / table.lookups
@@ -86,12 +85,13 @@ def collision_overflow(subject: Subject) -> Finding | None:
 
 def unused_rows(subject: Subject) -> Finding | None:
     table = subject.table
-    if table.lookups < _LEAST_LOOKUPS or not table.whole:
+    if table.lookups < _LEAST_LOOKUPS or not table.complete:
         return None
-    touched = _views.touched(table)
+    touched = table.touched
     # Many rows seen once and few twice mean that more are coming (Chao's estimator).
-    once, twice = (int(table.tally_rows[table.tally_lookups == n].sum()) for n in (1, 2))
-    eventually = touched + once * (once - 1) / (2 * (twice + 1)) / table.row_sample
+    groups, scale = table.popularity, 1 << table.halvings
+    once, twice = (int(groups.rows[groups.least == n].sum()) / scale for n in (1, 2))
+    eventually = touched + once * (once - 1) / (2 * (twice + 1)) * scale
     unused = (table.rows - touched) * table.row_bytes
     if eventually > _USED_SHARE * table.rows or unused < _UNUSED_BYTES:
         return None

@@ -6,8 +6,8 @@ from math import isfinite
 
 import numpy as np
 
+from recviz.count._summary import FOLLOWED, TYPICAL, TableSummary
 from recviz.run._findings._base import ERROR, WARNING, Finding, Subject, count
-from recviz.run._record import FOLLOWED, TYPICAL, TableRecord
 
 _LEAST_STEPS = 20
 _MOVED_SHARE, _MOVED_ROWS = 0.5, 3
@@ -33,24 +33,25 @@ def non_finite(subject: Subject) -> Finding | None:
     )
 
 
-def _still_since(table: TableRecord, latest: int) -> int | None:
+def _still_since(table: TableSummary, latest: int) -> int | None:
     """A step, no later than `latest`, since when the rows looked up have not moved."""
-    lines, probes = table.lines, table.probes
+    lines, history = table.lines, table.row_history
     trained = lines.measured & (lines.count > 0)
     if trained.any() and all(point.max == 0 for point in table.drift):
-        return int(lines.first_step[trained].min())
+        return int(np.maximum(lines.first_step, lines.drift_from)[trained].min())
     # They may have moved once, when a checkpoint was loaded or `max_norm` first met them.
-    mark = int(probes.step.max(initial=-1, where=probes.step < latest))
-    then = (probes.step == mark) & (probes.kind == FOLLOWED) & probes.measured
-    _, before, now = np.intersect1d(probes.row[then], lines.row, return_indices=True)
-    trained_since = trained[now] & (lines.count[now] > probes.lookups[then][before])
-    same = probes.drift[then][before] == lines.drift[now]
+    checkpoint = int(history.step.max(initial=-1, where=history.step < latest))
+    then = (history.step == checkpoint) & (history.kind == FOLLOWED) & history.measured
+    _, before, now = np.intersect1d(history.row[then], lines.row, return_indices=True)
+    trained_since = trained[now] & (lines.count[now] > history.lookups[then][before])
+    same = history.drift[then][before] == lines.drift[now]
     still = trained_since.sum() >= _MOVED_ROWS and same.all()
-    return mark + 1 if still else None
+    return checkpoint + 1 if still else None
 
 
 def not_learning(subject: Subject) -> Finding | None:
     last = max((feature.last_training_step for feature in subject.features), default=-1)
+    last = min(last, subject.table.steps - 1)  # A live table's summary can be older than that.
     since = (
         _still_since(subject.table, last + 1 - _LEAST_STEPS) if subject.table.trainable else None
     )
@@ -69,21 +70,22 @@ def not_learning(subject: Subject) -> Finding | None:
 
 def moved_without_lookup(subject: Subject) -> Finding | None:
     """A late update or a loaded checkpoint moves a row once, so rows must move twice running."""
-    table, probes = subject.table, subject.table.probes
-    marks = probes.step[np.diff(probes.step, prepend=-1) > 0][-3:]
-    if len(marks) < 3 or not table.whole:
+    table, history = subject.table, subject.table.row_history
+    sampled = history.step[history.kind != FOLLOWED]
+    checkpoints = sampled[np.diff(sampled, prepend=-1) > 0][-3:]
+    if len(checkpoints) < 3 or not table.complete:
         return None
-    usable = (probes.kind != FOLLOWED) & probes.measured & np.isfinite(probes.drift)
-    keys = probes.row * 2 + (probes.kind == TYPICAL)
-    first, second, third = (np.flatnonzero(usable & (probes.step == step)) for step in marks)
+    usable = (history.kind != FOLLOWED) & history.measured & np.isfinite(history.drift)
+    keys = history.row * 2 + (history.kind == TYPICAL)
+    first, second, third = (np.flatnonzero(usable & (history.step == step)) for step in checkpoints)
     common, a, b = np.intersect1d(keys[first], keys[second], True, return_indices=True)
     _, both, c = np.intersect1d(common, keys[third], True, return_indices=True)
     first, second, third = first[a[both]], second[b[both]], third[c]
-    idle = probes.last_step[third] <= marks[0]
-    drift = probes.drift
+    idle = history.last_step[third] <= checkpoints[0]
+    drift = history.drift
     moved = idle & (drift[first] != drift[second]) & (drift[second] != drift[third])
     # Momentum moves only rows that have had a gradient, and weight decay moves all.
-    touched = probes.kind[third] == TYPICAL
+    touched = history.kind[third] == TYPICAL
     for among, cause in (
         (~touched, "weight decay or a tied output layer"),
         (touched, "dense momentum, as in Adam, or weight decay"),
@@ -95,9 +97,9 @@ def moved_without_lookup(subject: Subject) -> Finding | None:
                 WARNING,
                 some / out_of,
                 f"{some} of {out_of} sampled rows of {subject.name} kept moving with no lookup "
-                f"between steps {marks[0]:,} and {marks[2]:,}, as {cause} makes them. A delta "
-                "tracker does not report such rows. Use Adagrad, SparseAdam or a fused "
-                "optimizer, without weight decay.",
+                f"between steps {checkpoints[0]:,} and {checkpoints[2]:,}, as {cause} makes "
+                "them. A delta tracker does not report such rows. Use Adagrad, SparseAdam or a "
+                "fused optimizer, without weight decay.",
             )
     return None
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 import polars as pl
 
 from recviz._atomic import write_whole
-from recviz.run._record import RunRecord
+from recviz.run._record import Record
 from recviz.run._store import _frames
 from recviz.run._store._frames import SCHEMAS, Frames, Json
 
-FORMAT, VERSION = "recviz-run", 1
+FORMAT, VERSION = "recviz-run", 2
 MANIFEST = "run.json"
 _DATA = rf"(?:{'|'.join(SCHEMAS)})-([0-9a-f]{{16}})\.parquet"
 _OURS = re.compile(rf"{_DATA}|\.(?:{_DATA}|run\.json)\.partial")
@@ -53,9 +53,10 @@ def _sweep(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def write(folder: Path, record: RunRecord, part: Json | None = None) -> None:
+def write(folder: Path, record: Record, part: Json | None = None) -> None:
     """`part` describes one rank's part of a job, whose frames also get the column `rank`."""
-    by_table = {table.name: _frames.table_frames(table) for table in record.tables}
+    summary, pairs = record.summary, zip(record.summary.tables, record.lines, strict=True)
+    by_table = {table.name: _frames.table_frames(table, lines) for table, lines in pairs}
     rank = [] if part is None else [pl.lit(part["rank"], pl.Int32).alias("rank")]
     files = {}
     try:
@@ -80,12 +81,12 @@ def write(folder: Path, record: RunRecord, part: Json | None = None) -> None:
             "format": FORMAT,
             "version": VERSION,
             "part": part,
-            "steps": record.steps,
-            "ranks": list(map(asdict, record.ranks)),
-            "notes": record.notes,
+            "steps": summary.steps,
+            "ranks": list(map(asdict, summary.ranks)),
+            "notes": summary.notes,
             "files": files,
-            "tables": list(map(_frames.table_facts, record.tables)),
-            "features": list(map(_frames.feature_facts, record.features)),
+            "tables": list(map(_frames.table_facts, summary.tables)),
+            "features": list(map(_frames.feature_facts, summary.features)),
         }
         _put(folder / MANIFEST, json.dumps(manifest, allow_nan=False).encode())
     finally:
@@ -129,7 +130,7 @@ def read_manifest(folder: Path) -> Json:
         )
     files = manifest.get("files")
     named = isinstance(files, dict) and all(re.fullmatch(_DATA, str(n)) for n in files.values())
-    if version != VERSION or not named or "part" not in manifest:
+    if version not in range(1, VERSION + 1) or not named or "part" not in manifest:
         raise damaged(path, "its version or its list of files is not valid")
     return manifest
 
@@ -168,6 +169,9 @@ def frames_by_table(folders: Sequence[Folder]) -> dict[str, Frames]:
     for group in SCHEMAS:
         sources = {f.manifest["files"][group]: f.data[group] for f in folders if group in f.data}
         if sources:
-            for name, own in _by_table(pl.read_parquet(list(sources.values()))).items():
+            frame = pl.read_parquet(list(sources.values()))
+            if group == "rows" and _frames.LATE[0] not in frame.columns:  # Version 1.
+                frame = frame.with_columns(pl.lit(None, pl.Int32).alias(n) for n in _frames.LATE)
+            for name, own in _by_table(frame).items():
                 tables.setdefault(name, {})[group] = own
     return tables

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, astuple, fields, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from recviz.run import _record as record
-from recviz.run._record import FeatureRecord, TableRecord
+from recviz.count import _summary as parts
+from recviz.count._estimates import from_all_rows
+from recviz.count._summary import FeatureSummary, RowLines, TableSummary, TableTotals, heat_shift
 
 Json = dict[str, Any]
 Frames = dict[str, pl.DataFrame]
@@ -19,7 +20,8 @@ _INT, _STEP, _FLOAT = pl.Int64, pl.Int32, pl.Float64
 # Every saved frame also starts with the column `table`.
 SCHEMAS: dict[str, dict[str, Any]] = {
     "rows": dict(
-        row=_INT, count=_INT, eval_count=_INT, first_step=_STEP, last_step=_STEP, drift=_FLOAT
+        **dict(row=_INT, count=_INT, eval_count=_INT, first_step=_STEP, last_step=_STEP),
+        **dict(drift=_FLOAT, count_from=_STEP, drift_from=_STEP),
     ),
     "drift": dict(step=_STEP, p50=_FLOAT, p90=_FLOAT, p99=_FLOAT, max=_FLOAT, exact=pl.Boolean),
     "heat": dict(step=_STEP, row=_INT, lookups=_INT),
@@ -38,11 +40,20 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     "vectors": dict(row=_INT, column=pl.Int32, start=pl.Float32, now=pl.Float32),
     "labels": dict(row=_INT, label=pl.String),
 }
-_PLAIN = (
-    *("name", "rows", "dim", "row_bytes", "trainable", "replicated", "lookups", "eval_lookups"),
-    *("out_of_range", "padding", "overflow_lookups", "effective_rank_share", "non_finite_rows"),
-    *("whole", "row_sample", "heat_steps", "heat_rows"),
+# The facts that have the same names in a TableTotals, and the further ones of a TableSummary.
+_TOTALS = (
+    "name",
+    "rows",
+    "dim",
+    "replicated",
+    "lookups",
+    "eval_lookups",
+    "out_of_range",
+    "padding",
 )
+_PLAIN = ("row_bytes", "trainable", "overflow_lookups", "effective_rank_share", "non_finite_rows")
+# Null in a file, and -1 in memory.
+LATE = ("count_from", "drift_from")
 _HISTOGRAMS = ("strides", "lengths", "distinct")
 
 
@@ -53,40 +64,66 @@ def empty(group: str) -> pl.DataFrame:
 def _frame(group: str, columns: Mapping[str, Any]) -> pl.DataFrame:
     """Where there is a column `measured`, it becomes the nulls of `drift`."""
     frame = pl.DataFrame({name: columns[name] for name in SCHEMAS[group]}, schema=SCHEMAS[group])
+    if group == "rows":
+        frame = frame.with_columns(pl.when(pl.col(name) >= 0).then(name) for name in LATE)
     if "measured" not in columns:
         return frame
     return frame.with_columns(drift=pl.when(pl.lit(pl.Series(columns["measured"]))).then("drift"))
 
 
 def _arrays(frame: pl.DataFrame) -> dict[str, np.ndarray]:
-    arrays = {name: frame[name].to_numpy() for name in frame.columns if name != "drift"}
-    if "drift" in frame.columns:
-        drift = frame["drift"]
-        arrays.update(drift=drift.fill_null(0).to_numpy(), measured=drift.is_not_null().to_numpy())
+    arrays = {
+        column.name: column.fill_null(-1 if column.name in LATE else 0).to_numpy()
+        for column in frame.get_columns()
+    }
+    if "drift" in arrays:
+        arrays["measured"] = frame["drift"].is_not_null().to_numpy()
     return arrays
 
 
-def drift_frame(points: list[record.DriftPoint]) -> pl.DataFrame:
+def halvings(share: float) -> int:
+    return round(-np.log2(share))
+
+
+def drift_frame(points: list[parts.DriftPoint]) -> pl.DataFrame:
     return pl.DataFrame(list(map(astuple, points)), schema=SCHEMAS["drift"], orient="row")
 
 
-def table_facts(table: TableRecord) -> Json:
+def table_facts(table: TableSummary) -> Json:
     return {
-        **{name: getattr(table, name) for name in _PLAIN},
+        **{name: getattr(table, name) for name in (*_TOTALS, *_PLAIN)},
         "aliases": list(table.aliases),
         "shards": list(map(asdict, table.shards)),
-        "trail_weight": table.trail.weight,
-        "trace_level": table.trace.level,
-        "trace_first_step": table.trace.first_step,
+        "whole": table.complete,
+        "row_sample": 0.5**table.halvings,
+        "drift_sample": 0.5**table.drift_halvings,
+        "keeps_heavy": bool(np.isfinite(table.popularity.heavy)),
+        "heat_steps": 1 << heat_shift(table.steps),
+        "heat_rows": 1 << heat_shift(table.rows),
+        "trail_weight": table.lookup_sample.weight,
+        "trace_level": table.reuse_trace.halvings,
+        "trace_first_step": table.reuse_trace.first_step,
     }
 
 
-def table_frames(table: TableRecord) -> Frames:
+def upgraded(facts: Json) -> Json:
+    """Version 1 had no rows outside its samples, so every row with a drift was typical."""
+    return {"drift_sample": 1.0, "keeps_heavy": facts["row_sample"] == 1, **facts}
+
+
+def table_frames(table: TableSummary, lines: RowLines) -> Frames:
     steps, bands = np.nonzero(table.heat)
     heat = dict(
-        step=steps * table.heat_steps, row=bands * table.heat_rows, lookups=table.heat[steps, bands]
+        step=steps << heat_shift(table.steps),
+        row=bands << heat_shift(table.rows),
+        lookups=table.heat[steps, bands],
     )
-    vectors, labels = table.vectors, table.labels
+    vectors, labels, trace, history = (
+        table.vectors,
+        table.labels,
+        table.reuse_trace,
+        table.row_history,
+    )
     held = [c for s in table.shards for c in range(s.first_column, s.first_column + s.columns)]
     columns = np.arange(table.dim) if vectors.now.shape[1] == table.dim else np.array(held)
     values = dict(
@@ -96,15 +133,13 @@ def table_frames(table: TableRecord) -> Frames:
         now=vectors.now.ravel(),
     )
     return {
-        "rows": _frame("rows", vars(table.lines)),
+        "rows": _frame("rows", vars(lines)),
         "drift": drift_frame(list(table.drift)),
         "heat": _frame("heat", heat),
-        "trail": _frame("trail", vars(table.trail)),
-        "trace": _frame("trace", vars(table.trace)),
-        "reuse": _frame(
-            "reuse", dict(distance=table.trace.reuse_distance, lookups=table.trace.reuse_lookups)
-        ),
-        "probes": _frame("probes", vars(table.probes)),
+        "trail": _frame("trail", vars(table.lookup_sample)),
+        "trace": _frame("trace", vars(trace)),
+        "reuse": _frame("reuse", dict(distance=trace.reuse_distance, lookups=trace.reuse_lookups)),
+        "probes": _frame("probes", {**vars(history), "level": history.halvings}),
         "vectors": _frame("vectors", values),
         "labels": empty("labels")
         if labels is None
@@ -112,63 +147,77 @@ def table_frames(table: TableRecord) -> Frames:
     }
 
 
-def _heat(facts: Json, cells: pl.DataFrame, steps: int) -> np.ndarray:
-    width, height = facts["heat_steps"], facts["heat_rows"]
-    heat = np.zeros((-(-steps // width), max(1, -(-facts["rows"] // height))), np.int64)
+def _heat(cells: pl.DataFrame, steps: int, rows: int) -> np.ndarray:
+    across, down = heat_shift(steps), heat_shift(rows)
+    heat = np.zeros((((steps - 1) >> across) + 1, (max(rows - 1, 0) >> down) + 1), np.int64)
     at = _arrays(cells)
-    np.add.at(heat, (at["step"] // width, at["row"] // height), at["lookups"])
+    np.add.at(heat, (at["step"] >> across, at["row"] >> down), at["lookups"])
     return heat
 
 
-def table_record(facts: Json, frames: Frames, steps: int) -> TableRecord:
-    """Rebuilds what follows from the rows, since a saved table lists them all."""
-    typical = np.ones(frames["rows"].height, dtype=bool)
-    lines = record.RowLines(**_arrays(frames["rows"]), typical=typical)
-    totals = lines.lookups
-    tally_lookups, tally_rows = np.unique(totals, return_counts=True)
-    trail = _arrays(frames["trail"])
-    at = np.searchsorted(lines.row, trail["row"])
-    total = np.append(totals, 0)[at] * (np.append(lines.row, -1)[at] == trail["row"])
-    vectors, labels, dim = _arrays(frames["vectors"]), frames["labels"], facts["dim"]
-    return TableRecord(
-        **{name: facts[name] for name in _PLAIN},
+def _totals(facts: Json, rows: np.ndarray) -> TableTotals:
+    totals = TableTotals(
+        **{name: facts[name] for name in _TOTALS},
         aliases=tuple(facts["aliases"]),
-        shards=tuple(record.Shard(**shard) for shard in facts["shards"]),
-        untrained_lookups=int(lines.eval_count[lines.count == 0].sum()),
-        heat=_heat(facts, frames["heat"], steps),
-        tally_lookups=tally_lookups[::-1],
-        tally_rows=tally_rows[::-1],
-        trail=record.Trail(trail["step"], trail["row"], total, facts["trail_weight"]),
-        trace=record.Trace(
+        shards=tuple(parts.ShardLoad(**shard) for shard in facts["shards"]),
+        touched=0,
+        complete=facts["whole"],
+        halvings=halvings(facts["row_sample"]),
+    )
+    sampled = int(totals.in_sample(rows, totals.halvings).sum())
+    return replace(totals, touched=min(sampled << totals.halvings, totals.rows))
+
+
+def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, RowLines]:
+    """Rebuilds what follows from the rows, since a saved table lists them all."""
+    columns, drift_halvings = _arrays(frames["rows"]), halvings(facts["drift_sample"])
+    totals = _totals(facts, columns["row"])
+    typical = columns["measured"] & totals.in_sample(columns["row"], drift_halvings)
+    lines = RowLines(**columns, typical=typical)
+    sample, history = _arrays(frames["trail"]), _arrays(frames["probes"])
+    history["halvings"] = history.pop("level")
+    row_history = parts.RowHistory(**history)
+    vectors, labels, dim = _arrays(frames["vectors"]), frames["labels"], facts["dim"]
+    summary = TableSummary(
+        **vars(totals),
+        **{name: facts[name] for name in _PLAIN},
+        **from_all_rows(totals, lines, row_history, facts["keeps_heavy"]),
+        steps=steps,
+        heat=_heat(frames["heat"], steps, totals.rows),
+        lookup_sample=parts.LookupSample(
+            **sample, total=lines.lookups_of(sample["row"]), weight=facts["trail_weight"]
+        ),
+        reuse_trace=parts.ReuseTrace(
             **_arrays(frames["trace"]),
-            level=facts["trace_level"],
+            halvings=facts["trace_level"],
             first_step=facts["trace_first_step"],
             reuse_distance=frames["reuse"]["distance"].to_numpy(),
             reuse_lookups=frames["reuse"]["lookups"].to_numpy(),
         ),
-        probes=record.Probes(**_arrays(frames["probes"])),
-        vectors=record.Vectors(
+        row_history=row_history,
+        vectors=parts.Vectors(
             vectors["row"][::dim],
             vectors["start"].reshape(-1, dim),
             vectors["now"].reshape(-1, dim),
         ),
-        lines=lines,
-        drift=tuple(record.DriftPoint(*line) for line in frames["drift"].iter_rows()),
-        labels=record.Labels(labels["row"].to_numpy(), labels["label"].to_numpy().astype(object))
+        drift_halvings=drift_halvings,
+        drift=tuple(parts.DriftPoint(*line) for line in frames["drift"].iter_rows()),
+        labels=parts.Labels(labels["row"].to_numpy(), labels["label"].to_numpy().astype(object))
         if labels.height
         else None,
     )
+    return summary, lines
 
 
-def feature_facts(feature: FeatureRecord) -> Json:
+def feature_facts(feature: FeatureSummary) -> Json:
     facts = {field.name: getattr(feature, field.name) for field in fields(feature)}
     facts.update({name: [list(facts[name]), list(facts[name].values())] for name in _HISTOGRAMS})
     return {**facts, "strays": list(map(asdict, feature.strays))}
 
 
-def feature_record(facts: Json) -> FeatureRecord:
+def feature_summary(facts: Json) -> FeatureSummary:
     rebuilt: Json = {name: dict(zip(*facts[name], strict=True)) for name in _HISTOGRAMS}
-    strays = (record.Strays(s["table"], s["count"], tuple(s["examples"])) for s in facts["strays"])
-    return FeatureRecord(
+    strays = (parts.Strays(s["table"], s["count"], tuple(s["examples"])) for s in facts["strays"])
+    return FeatureSummary(
         **{**facts, **rebuilt, "tables": tuple(facts["tables"]), "strays": tuple(strays)}
     )

@@ -1,14 +1,14 @@
-"""`recviz.load`."""
+"""Reads a saved run, or a log directory with its ranks merged."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
-from recviz.run._record import RankRecord, RunRecord
-from recviz.run._run import Run
+from recviz.count._summary import RankState, RowLines, Summary, TableSummary
+from recviz.run._record import Record
 from recviz.run._store import _files, _frames, _logs
 from recviz.run._store._files import MANIFEST, Folder
 from recviz.run._store._merge import TableMerge
@@ -18,16 +18,11 @@ class NothingWritten(FileNotFoundError):
     """There is no run at a path, though a job may yet write one there."""
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a saved run, or a `log_dir` with its ranks merged. Needs no torch.
-
-    Of a job that was restarted, this is the latest attempt, and `run.notes` names the others.
-    """
-    folder = Path(path).expanduser()
+def read_record(folder: Path) -> Record:
     folders, notes = locate(folder)
     read = [_files.read(each) for each in folders]
     try:
-        return Run(_saved(read[0]) if read[0].manifest["part"] is None else _merged(read, notes))
+        return _saved(read[0]) if read[0].manifest["part"] is None else _merged(read, notes)
     except (KeyError, TypeError, IndexError, AttributeError, pl.exceptions.PolarsError) as error:
         where = folders[0] / MANIFEST if len(folders) == 1 else folders[0].parent
         raise _files.damaged(where, f"it does not follow the format: {error!r}") from error
@@ -58,31 +53,37 @@ def locate(path: Path) -> tuple[list[Path], list[str]]:
     return written[-1][1], notes
 
 
-def _saved(folder: Folder) -> RunRecord:
+def _record(steps: int, tables: list[tuple[TableSummary, RowLines]], *rest: Any) -> Record:
+    summaries, lines = zip(*tables, strict=True)
+    return Record(Summary(steps, summaries, summaries, *rest), lines)
+
+
+def _saved(folder: Folder) -> Record:
     manifest, frames = folder.manifest, _files.frames_by_table([folder])
     nothing = {group: _frames.empty(group) for group in _frames.SCHEMAS}
-    return RunRecord(
-        steps=manifest["steps"],
-        tables=tuple(
-            _frames.table_record(facts, nothing | frames.get(facts["name"], {}), manifest["steps"])
-            for facts in manifest["tables"]
-        ),
-        features=tuple(map(_frames.feature_record, manifest["features"])),
-        ranks=tuple(RankRecord(**rank) for rank in manifest["ranks"]),
-        notes=tuple(manifest["notes"]),
+    steps, tables = manifest["steps"], map(_frames.upgraded, manifest["tables"])
+    return _record(
+        steps,
+        [
+            _frames.table_of(facts, nothing | frames.get(facts["name"], {}), steps)
+            for facts in tables
+        ],
+        tuple(map(_frames.feature_summary, manifest["features"])),
+        tuple(RankState(**rank) for rank in manifest["ranks"]),
+        tuple(manifest["notes"]),
     )
 
 
-def _merged(folders: list[Folder], notes: list[str]) -> RunRecord:
+def _merged(folders: list[Folder], notes: list[str]) -> Record:
     manifests = {folder.manifest["part"]["rank"]: folder.manifest for folder in folders}
-    ranks = _logs.rank_records(manifests, max(m["part"]["ranks"] for m in manifests.values()))
+    ranks = _logs.rank_states(manifests, max(m["part"]["ranks"] for m in manifests.values()))
     present = [ranks[rank] for rank in manifests]
     steps = max(rank.steps for rank in present)
     in_step = all(rank.steps == steps or rank.status == "finished" for rank in present)
     parts: dict[str, dict[int, _frames.Json]] = {}
     for rank, manifest in manifests.items():
         for facts in manifest["tables"]:
-            parts.setdefault(facts["name"], {})[rank] = facts
+            parts.setdefault(facts["name"], {})[rank] = _frames.upgraded(facts)
     frames, tables = _files.frames_by_table(folders), []
     for name, own in parts.items():
         if len({(facts["rows"], facts["dim"]) for facts in own.values()}) > 1:
@@ -91,7 +92,7 @@ def _merged(folders: list[Folder], notes: list[str]) -> RunRecord:
                 "cannot be merged. Open one rank's folder instead."
             )
         merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step)
-        tables.append(_frames.table_record(*merge.result(steps), steps))
+        tables.append(_frames.table_of(*merge.result(steps), steps))
     own_notes = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
     # That is only to be expected while all are running.
     if not in_step and any(rank.status != "running" for rank in present):
@@ -100,10 +101,10 @@ def _merged(folders: list[Folder], notes: list[str]) -> RunRecord:
             "The ranks last wrote at different steps, so figures that combine them are not exact.",
         ]
     features = (facts for manifest in manifests.values() for facts in manifest["features"])
-    return RunRecord(
+    return _record(
         steps,
-        tuple(tables),
-        tuple(map(_frames.feature_record, features)),
+        tables,
+        tuple(map(_frames.feature_summary, features)),
         ranks,
         (*_logs.rank_notes(ranks), *notes, *own_notes),
     )

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
-from recviz.run._record import RankRecord, RunRecord
+from recviz.count._summary import RankState
+from recviz.run._record import Record
 from recviz.run._store import _files
 from recviz.run._store._frames import Json
 
@@ -58,10 +59,10 @@ def _machine() -> str:
     return ""
 
 
-def write_part(folder: Path, record: RunRecord, ranks: int, interval: float) -> None:
+def write_part(folder: Path, record: Record, ranks: int, interval: float) -> None:
     """`interval` is how many seconds are expected to pass before the next write."""
     folder.mkdir(parents=True, exist_ok=True)
-    part = {"rank": record.ranks[0].rank, "ranks": ranks, "written": time.time()}
+    part = {"rank": record.summary.ranks[0].rank, "ranks": ranks, "written": time.time()}
     _files.write(
         folder, record, {**part, "interval": interval, "machine": _machine(), "pid": os.getpid()}
     )
@@ -79,13 +80,13 @@ def _is_gone(part: Json, machine: str) -> bool:
     return state == "Z"
 
 
-def rank_records(manifests: Mapping[int, Json], ranks: int) -> tuple[RankRecord, ...]:
-    records, machine = [RankRecord(rank, 0, "missing") for rank in range(ranks)], _machine()
+def rank_states(manifests: Mapping[int, Json], ranks: int) -> tuple[RankState, ...]:
+    records, machine = [RankState(rank, 0, "missing") for rank in range(ranks)], _machine()
     for rank, manifest in manifests.items():
         status = manifest["ranks"][0]["status"]
         if status == "running" and _is_gone(manifest["part"], machine):
             status = "stale"
-        records[rank] = RankRecord(rank, manifest["steps"], status)
+        records[rank] = RankState(rank, manifest["steps"], status)
     return tuple(records)
 
 
@@ -97,7 +98,7 @@ def spans(ranks: Sequence[int]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {text}"
 
 
-def rank_notes(ranks: Sequence[RankRecord]) -> list[str]:
+def rank_notes(ranks: Sequence[RankState]) -> list[str]:
     missing = [r.rank for r in ranks if r.status == "missing"]
     stale = [r for r in ranks if r.status == "stale"]
     notes = []

@@ -12,13 +12,16 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from recviz._hashing import in_sample, in_trace
-from recviz.run._record import TYPICAL, DriftPoint, drift_point, heat_shift
-from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty
-from recviz.run._views import least
+from recviz.count._hashing import in_sample, in_trace
+from recviz.count._summary import FOLLOWED, HEAVY, TYPICAL, DriftPoint, drift_point, least
+from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty, halvings
 
 _VECTORS = 100
 _SUMMED = ("lookups", "eval_lookups", "out_of_range", "padding")
+
+
+def _drifts(frame: pl.DataFrame) -> np.ndarray:
+    return frame["drift"].drop_nulls().to_numpy()
 
 
 class TableMerge:
@@ -43,6 +46,7 @@ class TableMerge:
         self._shared = len(held) > len(leads) or any(w < first["dim"] for w in self._width.values())
         self._settled = present and (in_step or len(held) == 1)
         self._row_sample = min((facts["row_sample"] for facts in held.values()), default=1.0)
+        self._drift_sample = min((facts["drift_sample"] for facts in held.values()), default=1.0)
 
     def _of(self, name: str) -> list[int]:
         return [self._parts[rank][name] for rank in self._counted]
@@ -58,11 +62,14 @@ class TableMerge:
     def _by_rank(self, values: Mapping[int, int]) -> pl.Expr:
         return pl.col("rank").replace_strict(dict(values), default=0, return_dtype=pl.Int64)
 
+    def _in_sample(self, frame: pl.DataFrame, level: int) -> np.ndarray:
+        rows, starts = frame["row"].to_numpy(), np.unique([0, *self._first_row.values()])
+        if level:
+            rows = rows - starts[np.searchsorted(starts, rows, side="right") - 1]
+        return in_sample(rows, level)
+
     def _sampled(self, frame: pl.DataFrame, level: int) -> pl.DataFrame:
-        if not level or not frame.height:
-            return frame
-        local = frame.select(pl.col("row") - self._by_rank(self._first_row)).to_series().to_numpy()
-        return frame.filter(pl.Series(in_sample(local, level)))
+        return frame.filter(pl.Series(self._in_sample(frame, level))) if level else frame
 
     def _combined(
         self, frame: pl.DataFrame, keys: list[str], summed: list[str], **others: pl.Expr
@@ -76,11 +83,9 @@ class TableMerge:
             earliest = "first_step" in frame.columns
             drift = pl.col("drift")
             if earliest:
-                frame = frame.with_columns(
-                    pl.when(pl.col("first_step") == pl.col("first_step").min().over(keys))
-                    .then(drift)
-                    .name.keep()
-                )
+                start = pl.when(drift.is_not_null()).then(pl.coalesce("drift_from", "first_step"))
+                first = start == start.min().over(keys)
+                frame = frame.with_columns(pl.when(first).then(pl.col("drift", "drift_from")))
             return frame.group_by(keys).agg(
                 pl.col(summed).sum(), drift.nan_max(), parts=pl.len(), **others
             )
@@ -97,14 +102,27 @@ class TableMerge:
         drift = pl.when(pl.col("width") == self._any["dim"]).then(pl.col("drift").sqrt())
         return merged.filter("counts").with_columns(drift=drift, parts=len(self._parts))
 
-    def _rows(self) -> pl.DataFrame:
-        rows = self._sampled(self._frame("rows"), round(-np.log2(self._row_sample)))
-        steps = {"first_step": pl.col("first_step").min(), "last_step": pl.col("last_step").max()}
-        rows = self._combined(rows, ["row"], ["count", "eval_count"], **steps)
-        return rows if rows["row"].is_sorted() else rows.sort("row")
+    def _rows(self, steps: int) -> pl.DataFrame:
+        rows, level = self._frame("rows"), halvings(self._row_sample)
+        spans = {
+            "first_step": pl.col("first_step").min(),
+            **{name: pl.col(name).max() for name in ("last_step", "count_from", "drift_from")},
+        }
+        rows = self._combined(rows, ["row"], ["count", "eval_count"], **spans)
+        rows = rows if rows["row"].is_sorted() else rows.sort("row")
+        if not level:
+            return rows
+        kept = self._in_sample(rows, level)
+        # A replica with no line for a row outside its sample may have looked it up all the same.
+        unsure = pl.lit(pl.Series(~kept & self._replicated)) & (pl.col("parts") < len(self._parts))
+        last = pl.lit(steps - 1, pl.Int32)
+        rows = rows.with_columns(count_from=pl.when(unsure).then(last).otherwise("count_from"))
+        kept[least(-(rows["count"] + rows["eval_count"]).to_numpy(), HEAVY)] = True
+        followed = self._frame("probes").filter(kind=FOLLOWED)["row"].to_numpy()
+        return rows.filter(pl.Series(kept | np.isin(rows["row"].to_numpy(), followed)))
 
-    def _common_marks(self, probes: pl.DataFrame) -> list[int]:
-        """The steps marked by every rank that had looked anything up by then."""
+    def _common_checkpoints(self, probes: pl.DataFrame) -> list[int]:
+        """The checkpoints of every rank that had looked anything up by then."""
         begun = self._frame("rows").group_by("rank").agg(pl.col("first_step").min()).rows()
         marked = probes.group_by("step").agg(pl.col("rank").unique()).rows()
         return [
@@ -116,7 +134,7 @@ class TableMerge:
     def _probes(self) -> pl.DataFrame:
         probes = self._frame("probes")
         if len(self._parts) > 1 and probes.height:
-            probes = probes.filter(pl.col("step").is_in(self._common_marks(probes)))
+            probes = probes.filter(pl.col("step").is_in(self._common_checkpoints(probes)))
             probes = probes.with_columns(pl.col("level").max().over("step", "kind"))
             levels = probes.partition_by("level", as_dict=True)
             probes = pl.concat(
@@ -133,15 +151,16 @@ class TableMerge:
             return self._frame("drift").with_columns(pl.col("exact") & self._settled)
         points: list[DriftPoint | None] = []
         earlier = probes.filter(pl.col("step") < steps - 1, pl.col("lookups") > 0)
-        for (step,), mark in earlier.partition_by("step", as_dict=True).items():
-            typical = mark.filter(kind=TYPICAL)
+        for (step,), checkpoint in earlier.partition_by("step", as_dict=True).items():
+            typical = checkpoint.filter(kind=TYPICAL)
             exact = (
                 self._settled and not typical["level"].max() and not typical["drift"].null_count()
             )
-            top = mark["drift"].drop_nulls().to_numpy().max(initial=0)
-            points.append(drift_point(step, typical["drift"].drop_nulls().to_numpy(), exact, top))
+            points.append(drift_point(step, _drifts(typical), _drifts(checkpoint), exact))
         exact = self._settled and self._row_sample == 1 and not rows["drift"].null_count()
-        points.append(drift_point(steps - 1, rows["drift"].drop_nulls().to_numpy(), exact))
+        typical = self._sampled(rows, halvings(min(self._row_sample, self._drift_sample)))
+        exact = exact and typical.height == rows.height
+        points.append(drift_point(steps - 1, _drifts(typical), _drifts(rows), exact))
         return drift_frame([point for point in points if point is not None])
 
     def _trail(self, weight: int) -> pl.DataFrame:
@@ -167,7 +186,7 @@ class TableMerge:
         return vectors.filter(pl.col("row").is_in(hottest["row"].to_list())).sort("row", "column")
 
     def result(self, steps: int) -> tuple[Json, Frames]:
-        rows, probes, held = self._rows(), self._probes(), list(self._parts.values())
+        rows, probes, held = self._rows(steps), self._probes(), list(self._parts.values())
         largest = {
             name: max(self._of(name), default=self._any[name])
             for name in ("trail_weight", "trace_level", "trace_first_step")
@@ -187,7 +206,8 @@ class TableMerge:
             "effective_rank_share": max(shares, default=None),
             "whole": self._settled and all(facts["whole"] for facts in held),
             "row_sample": self._row_sample,
-            "heat_steps": 1 << heat_shift(steps),
+            "drift_sample": self._drift_sample,
+            "keeps_heavy": all(facts["keeps_heavy"] for facts in held),
         }
         frames = {
             "rows": rows,

@@ -1,0 +1,158 @@
+"""What `track` costs with the dashboard open, and how live that is. Run it on an idle machine.
+
+python benchmarks/live.py [dlrm] [plain] [many] [--no-compiler] [--one-core]
+
+The dashboard is the real one, in an IPython shell whose messages are timed and not sent. It is told,
+as JupyterLab would tell it, that a view shows the first table.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import partial
+from itertools import islice, pairwise
+from statistics import median
+from typing import Any
+
+import comm
+from common import Meter, machine, without_loops
+from IPython.core.interactiveshell import InteractiveShell
+from models import Plain, Reference, one_rank
+
+import recviz
+
+# Each with its steps, which take a minute or more.
+JOBS: dict[str, tuple[Callable[[], Any], int]] = {
+    "dlrm": (Reference, 400),
+    "plain": (partial(Plain, 26, 1_000_000), 2000),
+    "many": (partial(Plain, 260, 100_000), 200),
+}
+
+
+def headers(frame: bytes) -> Iterator[dict[str, Any]]:
+    while frame:
+        end = 4 + int.from_bytes(frame[:4], "little")
+        part, frame = zlib.decompress(frame[4:end]), frame[end:]
+        yield json.loads(part[4 : 4 + int.from_bytes(part[:4], "little")])
+
+
+@contextmanager
+def dashboard(model: Any) -> Iterator[list[tuple[float, bytes]]]:
+    """Tracks the model and shows it. Yields the frames that are sent, with their times."""
+    frames: list[tuple[float, bytes]] = []
+
+    class Timed(comm.DummyComm):
+        def publish_msg(
+            self, msg_type: str, data: Any = None, buffers: Any = None, **_: Any
+        ) -> None:
+            if msg_type == "comm_msg" and data.get("buffer_paths") == [["frame"]]:
+                frames.append((time.perf_counter(), bytes(buffers[0])))
+
+    comm.create_comm, shell = Timed, InteractiveShell.instance()
+    shell.kernel = object()
+    with redirect_stdout(io.StringIO()):
+        with recviz.track(model) as tracker:
+            widget = tracker.show()._outputs.widget
+            widget.hears_choices = True
+            widget.choose({"look": 0, "view": "benchmark", "serial": 1})
+            yield frames
+        shell.events.trigger("post_run_cell", None)
+
+
+def timed(job: Any, batch: Any) -> float:
+    start = time.perf_counter()
+    job.step(batch)
+    return time.perf_counter() - start
+
+
+def longest_gap(changes: list[tuple[float, object]], start: float, end: float) -> float:
+    moved = [at for (_, old), (at, new) in pairwise(changes) if new != old and at < end]
+    return max(later - earlier for earlier, later in pairwise([start, *moved, end]))
+
+
+def alone(job: Any, steps: int) -> None:
+    """By itself, as a user would run it, so that frames come as often per step as they would."""
+    meter, batches, seconds, inside, elsewhere = (
+        Meter(time.perf_counter),
+        job.batches(),
+        [],
+        [],
+        0.0,
+    )
+    job.step(next(batches))
+    with meter.on_recviz(), dashboard(job.model) as frames:
+        start, _ = time.perf_counter(), meter.take()
+        for batch in islice(batches, steps):
+            seconds.append(timed(job, batch))
+            own, others = meter.take_apart()
+            inside.append(own)
+            elsewhere += others
+        end = time.perf_counter()
+    parts = [(at, list(headers(frame))) for at, frame in frames]
+    totals = [(at, sum(table["lookups"] for table in own[0]["tables"])) for at, own in parts]
+    charts = [(at, own[1]["lookups"] if own[1:] else 0) for at, own in parts]
+    print(
+        f"  alone, for {end - start:.0f} s: a step takes {median(seconds) * 1e3:.0f} ms; hooks "
+        f"{sum(inside) / sum(seconds):.1%} of the steps, other threads' CPU "
+        f"{elsewhere / sum(seconds):.1%}; the longest stall {max(inside) * 1e3:.0f} ms, at step "
+        f"{inside.index(max(inside))}\n"
+        f"  the longest gap: {longest_gap(totals, start, end):.2f} s in the totals, "
+        f"{longest_gap(charts, start, end):.2f} s in the chosen table's charts; the largest frame "
+        f"{max(len(frame) for at, frame in frames if at < end) / 1e3:.0f} KB"
+    )
+
+
+def with_twin(job: Any, twin: Any, steps: int) -> None:
+    """The two take turns at going first. Their own difference is measured before and after."""
+    batches = job.batches()
+
+    def ratio(count: int) -> float:
+        seconds = {job: 0.0, twin: 0.0}
+        for step, batch in enumerate(islice(batches, count)):
+            for each in (job, twin) if step % 2 else (twin, job):
+                seconds[each] += timed(each, batch)
+        return seconds[job] / seconds[twin]
+
+    ratio(4)
+    before = ratio(steps // 8)
+    with dashboard(job.model):
+        tracked = ratio(steps)
+    print(
+        f"  against an untracked twin: {tracked - 1:+.1%} by the clock; with neither tracked, "
+        f"{before - 1:+.1%} before and {ratio(steps // 8) - 1:+.1%} after"
+    )
+
+
+def measure(name: str, twin: bool) -> None:
+    make, steps = JOBS[name]
+    print(f"{name}, steps 0 to {steps}:")
+    job = make()
+    alone(job, steps)
+    if twin:
+        with_twin(job, make(), steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--no-compiler", action="store_true", help="count in numpy")
+    parser.add_argument("--one-core", action="store_true", help="leave no core for the worker")
+    parser.add_argument("--no-twin", action="store_true", help="skip the untracked twin")
+    arguments = parser.parse_args()
+    if arguments.one_core:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with one_rank(), without_loops() if arguments.no_compiler else nullcontext():
+        print(machine())
+        for name in arguments.jobs:
+            measure(name, not arguments.no_twin)
+
+
+if __name__ == "__main__":
+    main()

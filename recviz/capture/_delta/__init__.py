@@ -1,1 +1,0 @@
-"""The delta tracker: which rows changed since each consumer last asked."""

@@ -1,0 +1,250 @@
+"""One tracked table: which rows to read from it, and what their values and counts then say."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from recviz.capture._history import History, entries
+from recviz.capture._starts import BLOCK, TableStarts, floats
+from recviz.count import _histogram
+from recviz.count._estimates import estimates
+from recviz.count._hashing import in_sample
+from recviz.count._summary import (
+    FOLLOWED,
+    HEAVY,
+    TYPICAL,
+    UNTOUCHED,
+    DriftPoint,
+    Labels,
+    RowLines,
+    ShardLoad,
+    TableSummary,
+    TableTotals,
+    Vectors,
+    drift_point,
+)
+from recviz.count._table import TableCounts, distinct
+from recviz.model import Table, Unreadable
+from recviz.model._tensors import as_array
+
+# How many rows have a history for being hot, typical or never looked up, and how many a vector.
+_FOLLOWED_ROWS, _TYPICAL_ROWS, _UNTOUCHED_ROWS, _VECTORS = 20, 256, 64, 100
+
+
+class Choice(NamedTuple):
+    """A bounded set of local `rows`, sorted, and those of them that are heavy, hottest first."""
+
+    rows: np.ndarray
+    heavy: np.ndarray
+
+
+class Seen(NamedTuple):
+    """What the training thread found in a table, for the worker to make sense of."""
+
+    choice: Choice
+    # None if the table cannot be read.
+    values: np.ndarray | None
+    trainable: bool
+    row_bytes: int
+
+
+def row_bytes(table: Table) -> int:
+    """Of a whole row, whichever of its columns this rank holds."""
+    columns = sum(stop - start for start, stop in table.columns)
+    try:
+        held = sum(part.shape[1] * part.element_size() for part in table.parts())
+    except Unreadable:
+        return 4 * table.dim
+    return held * table.dim // max(columns, 1)
+
+
+def distances(now: np.ndarray, start: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        moved = now - start
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", moved, moved)))
+
+
+def _effective_rank_share(sample: np.ndarray) -> float | None:
+    """exp(entropy) of the normalised singular values, over the number of columns."""
+    columns = sample.shape[1]
+    wanted = min(max(8 * columns, 256), 2048)
+    sample = sample[:: max(1, len(sample) // wanted)][:wanted].astype(np.float64)
+    if not columns or len(sample) < 2 * columns or not np.isfinite(sample).all():
+        return None
+    # Not a matrix product, after which BLAS's threads would spin on the trainer's cores.
+    singular = np.sqrt(np.linalg.eigvalsh(np.einsum("ij,ik->jk", sample, sample)).clip(min=0))
+    shares = singular[singular > 0] / singular.sum()
+    return float(np.exp(-(shares * np.log(shares)).sum())) / columns if len(shares) else 0.0
+
+
+class TrackedTable:
+    """Its methods are for whoever has the counter."""
+
+    def __init__(
+        self,
+        counts: TableCounts,
+        starts: TableStarts,
+        labels: Labels | None,
+        rank: tuple[int, int],
+    ) -> None:
+        """`rank` is this process's, and the number of ranks."""
+        self.table, self.counts, self.starts = starts.table, counts, starts
+        self.complete = True
+        self._labels, self._rank = labels, rank[0]
+        self._history = History(several_ranks=rank[1] > 1)
+        held = self.table.held
+        spaced = min(held, _UNTOUCHED_ROWS)
+        self._spaced = np.arange(spaced) * (held - 1) // max(spaced - 1, 1)
+        self._spaced_start: np.ndarray | None = None
+
+    def choose(self) -> Choice:
+        counts, heavy = self.counts, self.counts.hottest(HEAVY)
+        named = counts.row_sample.items, heavy, counts.shape.watched, self._spaced
+        return Choice(distinct(np.concatenate(named)), heavy)
+
+    def totals(self) -> TableTotals:
+        table, counts = self.table, self.counts
+        lookups, touched = counts.lookups, counts.touched
+        shards = (
+            ShardLoad(
+                self._rank, table.first_row, table.held, start, stop - start, lookups, touched
+            )
+            for start, stop in table.columns
+        )
+        return TableTotals(
+            *(table.name, tuple(table.aliases), table.rows, table.dim, table.is_replica),
+            *(tuple(shards), lookups, counts.eval_lookups, counts.out_of_range, counts.padding),
+            *(touched, self.complete, counts.store.halvings),
+        )
+
+    def _with_drift(self, lines: RowLines, now: np.ndarray | None, halvings: int) -> RowLines:
+        """Rows `in_sample` at `halvings` are typical."""
+        if now is None:
+            return lines
+        rows = lines.row - self.table.first_row
+        held, start, late = self.starts.get(rows)
+        drift, drift_from = lines.drift.copy(), lines.drift_from.copy()
+        drift[held], drift_from[held] = distances(now if held.all() else now[held], start), late
+        typical = held & (lines.lookups > 0) & in_sample(rows, halvings)
+        return replace(lines, drift=drift, drift_from=drift_from, measured=held, typical=typical)
+
+    def _measure(self, seen: Seen) -> tuple[RowLines, np.ndarray | None, int]:
+        """The chosen rows' lines and values, and the halvings of the typical ones."""
+        now = None if seen.values is None else floats(seen.values)
+        halvings = max(self.counts.row_sample.halvings, self.starts.halvings)
+        return self._with_drift(self.counts.lines(seen.choice.rows), now, halvings), now, halvings
+
+    def _point(self, lines: RowLines, steps: int) -> DriftPoint | None:
+        sample, known = lines.drift[lines.typical], lines.measured & (lines.lookups > 0)
+        exact = not self.counts.store.halvings and len(sample) == self.counts.touched
+        return drift_point(steps - 1, sample, lines.drift[known], exact)
+
+    def _followed(self, choice: Choice) -> np.ndarray:
+        named = choice.heavy[:_FOLLOWED_ROWS], self.starts.watched
+        return np.searchsorted(choice.rows, distinct(np.concatenate(named)))
+
+    def adopt(self, seen: Seen, steps: int) -> None:
+        """Start the drift of the rows that have turned heavy."""
+        if seen.values is not None and self.starts.halvings:
+            rows, heavy = seen.choice
+            self.starts.adopt(heavy, seen.values[np.searchsorted(rows, heavy)], steps)
+
+    def checkpoint(self, seen: Seen, steps: int) -> None:
+        if not self.table.held:
+            return
+        self.adopt(seen, steps)
+        (lines, now, _), rows, counts = self._measure(seen), seen.choice.rows, self.counts
+        halvings = counts.row_sample.halvings
+        halvings += (max(counts.row_sample.size - 1, 0) // _TYPICAL_ROWS).bit_length()
+        groups = {
+            TYPICAL: np.flatnonzero((lines.lookups > 0) & in_sample(rows, halvings)),
+            FOLLOWED: self._followed(seen.choice),
+            UNTOUCHED: np.searchsorted(rows, self._spaced),
+        }
+        kinds = np.repeat(list(groups), list(map(len, groups.values())))
+        made = entries(steps - 1, lines, np.concatenate(list(groups.values())), kinds)
+        made["halvings"][: len(groups[TYPICAL])] = halvings
+        spaced, kept = made[-len(self._spaced) :], np.ones(len(made), bool)
+        if now is not None:
+            now = now[groups[UNTOUCHED]]
+            self._spaced_start = now if self._spaced_start is None else self._spaced_start
+            spaced["drift"], spaced["measured"] = distances(now, self._spaced_start), True
+        # Nothing is known of the lookups of a row outside the sample.
+        known = in_sample(self._spaced, counts.store.halvings)
+        kept[-len(spaced) :] = (spaced["lookups"] == 0) & known
+        self._history.add(steps - 1, self._point(lines, steps), made.compress(kept))
+
+    def summary(self, seen: Seen, steps: int) -> TableSummary:
+        (lines, now, halvings), counts, totals = self._measure(seen), self.counts, self.totals()
+        touched = lines.lookups > 0
+        followed = self._followed(seen.choice)[: len(lines) if steps else 0]
+        overflow = None
+        if self.table.overflows:  # Its last row is always watched.
+            overflow = int(lines.lookups[-1:].sum())
+        # Rows that were read to see if they move without lookups would only be noise.
+        listed = in_sample(seen.choice.rows, counts.row_sample.halvings)
+        listed[np.searchsorted(seen.choice.rows, seen.choice.heavy)] = listed[followed] = True
+        own = lines[np.flatnonzero(touched & listed)]
+        sample = in_sample(seen.choice.rows, counts.row_sample.halvings) & touched
+        return TableSummary(
+            **vars(totals),
+            **estimates(totals, own, _histogram.groups(counts.reached), counts.untrained),
+            steps=steps,
+            row_bytes=seen.row_bytes,
+            trainable=seen.trainable,
+            overflow_lookups=overflow,
+            non_finite_rows=_non_finite(lines, now, touched & listed),
+            effective_rank_share=None if now is None else _effective_rank_share(now[sample]),
+            heat=counts.heat_until(steps),
+            lookup_sample=counts.sampled_lookups(),
+            reuse_trace=counts.reuse_trace.trace(),
+            row_history=self._history.rows(
+                steps - 1, entries(steps - 1, lines, followed, FOLLOWED)
+            ),
+            vectors=self._vectors(seen.choice, now),
+            lines=own,
+            drift_halvings=halvings,
+            drift=self._history.points(self._point(own, steps)),
+            labels=self._labels,
+        )
+
+    def _vectors(self, choice: Choice, now: np.ndarray | None) -> Vectors:
+        if now is None or not len(rows := np.sort(choice.heavy[:_VECTORS])):
+            return Vectors.none(self.table.dim)
+        held, start, _ = self.starts.get(rows)
+        if not held.any():
+            return Vectors.none(self.table.dim)
+        with np.errstate(over="ignore"):
+            both = (v.astype("f4") for v in (start, now[np.searchsorted(choice.rows, rows[held])]))
+            return Vectors(rows[held] + self.table.first_row, *both)
+
+    def read_all(self, summary: TableSummary) -> tuple[TableSummary, RowLines]:
+        """Every kept row with its drift now, and the summary with what that makes exact.
+
+        It reads weights, so it is for the training thread, or for the user who asks.
+        """
+        lines, non_finite = self.counts.all_lines(), 0
+        halvings = max(self.counts.store.halvings, self.starts.halvings)
+        names = ("drift", "drift_from", "measured", "typical")
+        lines = replace(lines, **{name: getattr(lines, name).copy() for name in names})
+        block = max(1, BLOCK // max(1, self.table.dim))
+        for span in (slice(at, at + block) for at in range(0, len(lines), block)):
+            values = self.starts.read(lines.row[span] - self.table.first_row)
+            now = None if values is None else floats(as_array(values.cpu()))
+            some = self._with_drift(lines[span], now, halvings)
+            non_finite += _non_finite(some, now, True)
+            for name in names:
+                getattr(lines, name)[span] = getattr(some, name)
+        drift = self._history.points(self._point(lines, summary.steps))
+        exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
+        return exacter, lines
+
+
+def _non_finite(lines: RowLines, now: np.ndarray | None, among: np.ndarray | bool) -> int:
+    broken = ~np.isfinite(lines.drift)
+    if now is not None and not lines.measured.all():
+        broken |= ~np.isfinite(now).all(axis=1)
+    return int(np.count_nonzero(broken & among))

@@ -1,0 +1,113 @@
+"""Calls as they wait in a buffer, and their unpacking into each key's ids and bags."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A call's flags. `LEARNING` is training with gradients on; `SEARCHED` asks for its repeated bags.
+EVALUATING, LEARNING, SEARCHED = 1, 2, 4
+
+
+class Layout(NamedTuple):
+    """Where the keys of a module's calls go."""
+
+    keys: int
+    # The row that is no lookup, or -1.
+    padding: int
+    # Lines of a key's position and the index of a table that counts it...
+    counted: np.ndarray
+    # ...and of a key's position and the index of its feature.
+    described: np.ndarray
+    # Whatever the caller knows the module by.
+    source: Any
+
+
+# A call is a plain tuple, which is the cheapest thing for a hook to make: its Layout, its bags per
+# key, its weights or None, and then integers: its step, its flags, the full size of a variable
+# batch, and the start and stop of its ids and of its lengths. Without lengths (-1, -1), it has one
+# key, whose bags are equally long.
+Call = tuple[Layout, Sequence[int], Any, int, int, int, int, int, int, int]
+
+
+class Batches:
+    """The arrays have an entry for each key of each call, in order."""
+
+    def __init__(self, calls: Sequence[Call], ids: np.ndarray, lengths: np.ndarray) -> None:
+        self._layouts, strides, self.weights, *numbers = zip(*calls, strict=True)
+        self.ids, self.lengths = ids, lengths
+        keys = np.array([layout.keys for layout in self._layouts])
+        self._first_key = firsts = keys.cumsum() - keys
+        self.call = call = np.arange(len(calls)).repeat(keys)
+        self.stride = np.fromiter(chain.from_iterable(strides), np.int64, len(call))
+        self.padding = np.array([layout.padding for layout in self._layouts])[call]
+        self.step, self.flags, self.examples, ids_at, ids_end, bags_at, bags_end = np.array(
+            numbers
+        )[:, call]
+        self.call_start = ids_at
+        # For a key with lengths, where they start.
+        self.first_bag = bags_at
+        self.start, self.stop = ids_at, ids_end
+        malformed = np.zeros(len(calls), bool)
+        if (jagged := bags_at >= 0).any():
+            before = self.stride.cumsum() - self.stride
+            self.first_bag = np.where(jagged, bags_at + before - before[firsts][call], -1)
+            sums = np.zeros(len(lengths) + 1, np.int64)
+            lengths.cumsum(out=sums[1:])
+            origin, start, stop = (
+                sums.take(at, mode="clip")
+                for at in (bags_at, self.first_bag, self.first_bag + self.stride)
+            )
+            # Ids after the last offset are in no bag.
+            self.start = np.where(jagged, ids_at + start - origin, ids_at)
+            self.stop = np.where(jagged, ids_at + stop - origin, ids_end)
+            uneven = np.add.reduceat(self.stride, firsts)[call] != bags_end - bags_at
+            malformed[call[jagged & (uneven | (self.stop > ids_end) | (self.stride < 0))]] = True
+            if lengths.view(np.uint64).max(initial=0) > len(ids):  # Negative ones too.
+                odd = np.append(0, np.cumsum(lengths.view(np.uint64) > len(ids)))
+                malformed[call[jagged & (odd[bags_end] > odd[bags_at])]] = True
+        self._malformed = malformed
+
+    def malformed(self) -> list[Any]:
+        """The sources of the calls whose lengths do not fit their ids. Those are left out."""
+        return [self._layouts[call].source for call in np.flatnonzero(self._malformed)]
+
+    def _routed(self, routes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        call = np.arange(len(routes)).repeat(list(map(len, routes)))
+        position, target = np.concatenate(routes).T
+        sound = ~self._malformed[call]
+        return (self._first_key[call] + position)[sound], target[sound]
+
+    def pieces(self) -> np.ndarray:
+        """What `Counter.count` takes."""
+        key, table = self._routed([layout.counted for layout in self._layouts])
+        columns = self.start, self.stop, self.step, self.flags & EVALUATING, self.padding
+        return np.stack([table, *(column[key] for column in columns)], axis=1)
+
+    def features(self) -> tuple[np.ndarray, np.ndarray]:
+        """The entries that describe a feature, and each one's feature."""
+        return self._routed([layout.described for layout in self._layouts])
+
+    def ids_of(self, keys: np.ndarray) -> np.ndarray:
+        return _joined(self.ids, self.start[keys], self.stop[keys])
+
+    def lengths_of(self, keys: np.ndarray) -> np.ndarray:
+        """The length of every bag of these keys, with its padding."""
+        first, stride = self.first_bag[keys], self.stride[keys]
+        given = _joined(self.lengths, first[first >= 0], (first + stride)[first >= 0])
+        if (first >= 0).all():
+            return given
+        lengths = ((self.stop - self.start)[keys] // stride.clip(min=1)).repeat(stride)
+        if len(given):
+            lengths[(first >= 0).repeat(stride)] = given
+        return lengths
+
+
+def _joined(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    if len(starts) and (starts[1:] == stops[:-1]).all():
+        return values[starts[0] : stops[-1]]
+    spans = zip(starts.tolist(), stops.tolist(), strict=True)
+    return np.concatenate([values[:0], *(values[start:stop] for start, stop in spans)])

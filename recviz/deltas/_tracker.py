@@ -1,0 +1,303 @@
+"""`ModelDeltaTracker`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from math import ceil
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recviz._errors import UnknownName
+from recviz._names import listing, resolve
+from recviz.deltas import _by_hand
+from recviz.deltas._ledger import Ledger
+from recviz.deltas._modes import TrackingMode, as_mode
+from recviz.deltas._router import Router
+from recviz.deltas._windows import DeltaRows, select
+from recviz.model import bookkeeping, discover, warn
+
+
+class _ByTable(dict[str, Any]):
+    """Holds the tables that have rows. Indexing it by another tracked table gives no rows."""
+
+    _empty: Mapping[str, Any] = {}
+
+    def __missing__(self, table: str) -> Any:
+        return self._empty[table]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _by_table(rows: Mapping[str, Any]) -> dict[str, Any]:
+    filled = {t for t, r in rows.items() if len(r.ids if isinstance(r, DeltaRows) else r)}
+    result = _ByTable({table: r for table, r in rows.items() if table in filled})
+    result._empty = {table: r for table, r in rows.items() if table not in filled}
+    return result
+
+
+def _share(value: Any, what: str) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{what} is {value!r}. Give a share from 0 to 1, such as 0.01 for 1%.")
+    return float(value)
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    """Positions by falling score, NaN first, and by id where scores are equal."""
+    return scores.argsort(descending=True, stable=True)
+
+
+class ModelDeltaTracker:
+    """Reports the rows that training has looked up since each consumer last asked. Never samples.
+
+    Args:
+        model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
+        consumers: Names of independent readers. By default there is one, "default".
+        delete_on_read: If false, rows that were read are kept until `clear()`, for `rewind`.
+        auto_compact: Accepted for TorchRec's callers. Storage is always compact.
+        mode: What to report beside each id. TorchRec's own members are accepted.
+        fqns_to_skip: Tables or modules to leave out, by any dotted part of their name.
+        local_ids: Report rows counted from the start of this rank's shard, not global rows.
+        include_eval: Also report lookups in eval mode that change nothing.
+    """
+
+    DEFAULT_CONSUMER = "default"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        consumers: Iterable[str] | None = None,
+        delete_on_read: bool = True,
+        auto_compact: bool = False,
+        mode: TrackingMode = TrackingMode.ID_ONLY,
+        fqns_to_skip: Iterable[str] = (),
+        local_ids: bool = False,
+        *,
+        include_eval: bool = False,
+    ) -> None:
+        self._mode = as_mode(mode)
+        self._local_ids = local_ids
+        named = [consumers] if isinstance(consumers, str) else list(consumers or ())
+        self._consumers = named or [self.DEFAULT_CONSUMER]
+        # The account None is never read, so it has everything since the last `clear()`.
+        accounts = [*self._consumers, *(() if delete_on_read else (None,))]
+        found = discover(model, fqns_to_skip)
+        with bookkeeping():
+            ledgers = {t: Ledger(t, self._mode, accounts) for t in found.tables if t.held}
+        for name, reason in found.unsupported.items():
+            warn(
+                f"{name!r} is not tracked. It is a {reason}. "
+                "List it in `fqns_to_skip` to silence this."
+            )
+        self._names = {table.name: table.aliases for table in found.tables}
+        self._features = {
+            table.name: [feature for feature, fed in found.feeds.items() if table in fed]
+            for table in found.tables
+        }
+        self._attached = (found, ledgers, Router(model, found, ledgers, include_eval))
+
+    def get_delta(self, consumer: str | None = None) -> dict[str, DeltaRows]:
+        """The rows since this consumer's last read, by table, with ids in rising order.
+
+        Tables with no rows are left out. A row that is read before its update is applied comes
+        again in the next read.
+        """
+        return self.get_unique(consumer)
+
+    def get_delta_ids(self, consumer: str | None = None) -> dict[str, Tensor]:
+        """`get_delta`, with the ids alone."""
+        return _by_table({t: r.ids for t, r in self._read(consumer, {}, 1.0, True).items()})
+
+    get_unique_ids = get_delta_ids
+
+    def get_unique(
+        self,
+        consumer: str | None = None,
+        top_percentage: float | None = 1.0,
+        per_table_percentage: Mapping[str, float | tuple[float, str]] | None = None,
+        sorted_by_indices: bool | None = True,
+    ) -> dict[str, DeltaRows]:
+        """`get_delta`, or only each table's most changed rows. The rest stay for a later read.
+
+        Args:
+            top_percentage: The share of each table's rows to return, from 0 to 1, rounded up.
+                They rank as in `top_k`, except that MOMENTUM_LAST ranks by the state itself.
+            per_table_percentage: Shares for single tables. Of a tuple, the number is used.
+            sorted_by_indices: If false, the most changed rows come first.
+        """
+        default = 1.0 if top_percentage is None else _share(top_percentage, "top_percentage")
+        shares = {
+            resolve(name, self._names): _share(
+                given[0] if isinstance(given, (tuple, list)) else given, f"The share for {name!r}"
+            )
+            for name, given in (per_table_percentage or {}).items()
+        }
+        if min([default, *shares.values()]) < 1:
+            self._require_values("Choosing a share of the rows")
+        by_id = sorted_by_indices is not False or self._mode is TrackingMode.ID_ONLY
+        return _by_table(self._read(consumer, shares, default, by_id))
+
+    def top_k(self, k: int, consumer: str | None = None) -> dict[str, DeltaRows]:
+        """Each table's `k` unread rows that are furthest from their stored state, furthest first.
+
+        `states` holds the L2 distances. Nothing is consumed.
+        """
+        if not isinstance(k, Integral) or k < 0:
+            raise ValueError(f"k is {k!r}. Give a whole number of rows, 0 or more.")
+        self._require_values("top_k")
+        account, result = self._account(consumer), {}
+        with self._sealed() as ledgers:
+            for ledger in ledgers:
+                rows = ledger.rows(account)
+                distances = ledger.distances(rows)
+                top = select(
+                    DeltaRows(rows.ids, distances), _ranked(distances)[:k].to(rows.ids.device)
+                )
+                result[ledger.table.name] = self._global(ledger, top)
+        return _by_table(result)
+
+    def clear(self, consumer: str | None = None) -> None:
+        """Drop what one consumer has not read, or with None, all that is stored."""
+        account = None if consumer is None else self._account(consumer)
+        with self._sealed(forgive=consumer is None) as ledgers:
+            for ledger in ledgers:
+                ledger.owed.update(dict.fromkeys(ledger.owed if consumer is None else [account]))
+
+    def rewind(self, consumer: str | None = None) -> None:
+        """Make every row since the last `clear()` unread again. Needs `delete_on_read=False`."""
+        account = self._account(consumer)
+        with self._sealed() as ledgers:
+            for ledger in ledgers:
+                if None not in ledger.owed:
+                    raise RuntimeError(
+                        "Rows are deleted once read. Pass delete_on_read=False to keep them."
+                    )
+                ledger.owed[account] = ledger.owed[None]
+
+    def record_lookup(self, kjt: Any, states: Tensor | None = None) -> None:
+        """`record_embeddings` in EMBEDDING mode, and `record_ids` in the others."""
+        if self._mode is TrackingMode.EMBEDDING:
+            self.record_embeddings(kjt, states)
+        else:
+            self.record_ids(kjt)
+
+    def record_ids(self, kjt: Any) -> None:
+        """Record a KeyedJaggedTensor of global ids, as if the model were about to look them up."""
+        self._record(kjt)
+
+    def record_embeddings(self, kjt: Any, embeddings: Tensor | None) -> None:
+        """Record ids with their rows' values: [ids, dim], or the same flattened."""
+        self._record(kjt, embeddings)
+
+    def step(self) -> None:
+        """End a step. Optional: each call of the model ends the step before it."""
+        self._parts()[2].step()
+
+    def get_tracked_modules(self) -> dict[str, nn.Module]:
+        """The modules that hold tracked tables, by name."""
+        found = self._parts()[0]
+        names = [f"{n}." for name, aliases in self._names.items() for n in (name, *aliases)]
+        return {
+            path or "embedding": module
+            for path, module in found.modules.items()
+            if not path or any(name.startswith(f"{path}.") for name in names)
+        }
+
+    def fqn_to_feature_names(self) -> dict[str, list[str]]:
+        """The features that feed each tracked table."""
+        return {table: list(features) for table, features in self._features.items()}
+
+    def detach(self) -> None:
+        """Remove every hook and let go of the model. Read first: unread rows are dropped."""
+        if hasattr(self, "_attached"):
+            self._attached[2].unhook()
+            del self._attached
+
+    def __enter__(self) -> ModelDeltaTracker:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tracker kept on the model must not stop the model being copied.
+        return type(None), ()
+
+    def _parts(self) -> Any:
+        if not hasattr(self, "_attached"):
+            raise RuntimeError("This ModelDeltaTracker is detached. Create another.")
+        return self._attached
+
+    def _account(self, consumer: str | None) -> str:
+        name = consumer or self.DEFAULT_CONSUMER
+        if name not in self._consumers:
+            raise UnknownName(
+                f"No consumer is named {name!r}. Pass one of {listing(self._consumers)}."
+            )
+        return name
+
+    def _require_values(self, what: str) -> None:
+        if self._mode is TrackingMode.ID_ONLY:
+            raise ValueError(
+                f"{what} needs a value for each row, and ID_ONLY stores none. "
+                "Create the tracker with mode=TrackingMode.EMBEDDING."
+            )
+
+    @contextmanager
+    def _sealed(self, forgive: bool = False) -> Iterator[list[Ledger]]:
+        _, ledgers, router = self._parts()
+        with router.lock, bookkeeping():
+            if forgive:
+                router.failure = None
+            if router.failure is not None:
+                raise RuntimeError(
+                    f"The delta tracker missed some rows ({router.failure!r}). Bring every "
+                    "consumer up to date from the whole tables, then call clear()."
+                ) from router.failure
+            router.seal()
+            yield list(ledgers.values())
+
+    def _global(self, ledger: Ledger, rows: DeltaRows) -> DeltaRows:
+        offset = 0 if self._local_ids else ledger.table.first_row
+        shared = len(ledger.owed) > 1  # Otherwise the tracker is about to let go of these ids.
+        return rows._replace(ids=rows.ids + offset) if offset or shared else rows
+
+    def _read(
+        self, consumer: str | None, shares: Mapping[str, float], default: float, by_id: bool
+    ) -> dict[str, DeltaRows]:
+        account, result, left = self._account(consumer), {}, {}
+        with self._sealed() as ledgers:
+            for ledger in ledgers:
+                share = shares.get(ledger.table.name, default)
+                rows, left[ledger] = self._choose(ledger, ledger.rows(account), share, by_id)
+                if rows.states is not None and len(ledger.owed) > 1:
+                    rows = rows._replace(states=rows.states.clone())  # Accounts share tensors.
+                result[ledger.table.name] = self._global(ledger, ledger.report(rows))
+            for ledger, rest in left.items():
+                ledger.owed[account] = rest
+        return result
+
+    def _choose(
+        self, ledger: Ledger, rows: DeltaRows, share: float, by_id: bool
+    ) -> tuple[DeltaRows, DeltaRows | None]:
+        """The rows to return, and those that stay owed."""
+        if rows.states is None or (share == 1 and by_id):
+            return rows, None
+        last = self._mode is TrackingMode.MOMENTUM_LAST
+        order = _ranked(rows.states if last else ledger.distances(rows)).to(rows.ids.device)
+        count = ceil(round(share * len(order), 6))
+        top, rest = torch.split(order, [count, len(order) - count])
+        return select(rows, top.sort().values if by_id else top), select(rows, rest.sort().values)
+
+    def _record(self, kjt: Any, *embeddings: Tensor | None) -> None:
+        found, ledgers, router = self._parts()
+        with router.lock, bookkeeping():
+            for table, ids, values in _by_hand.split(kjt, found.feeds, *embeddings):
+                if table in ledgers:
+                    ledgers[table].add(
+                        ids, values if self._mode is TrackingMode.EMBEDDING else None
+                    )

@@ -1,0 +1,37 @@
+"""All that touches the user's model. The names here are for recviz's other parts, not for users."""
+
+from recviz.model._adapters import discover, has_embeddings, outdated, unwrap
+from recviz.model._adapters._base import (
+    Call,
+    Found,
+    Place,
+    Source,
+    Table,
+    Unreadable,
+    Unseen,
+    is_ids,
+    overrides_forward,
+)
+from recviz.model._guard import Notes, bookkeeping, warn, world
+from recviz.model._tensors import where
+
+__all__ = [
+    "Call",
+    "Found",
+    "Notes",
+    "Place",
+    "Source",
+    "Table",
+    "Unreadable",
+    "Unseen",
+    "bookkeeping",
+    "discover",
+    "has_embeddings",
+    "is_ids",
+    "outdated",
+    "overrides_forward",
+    "unwrap",
+    "warn",
+    "where",
+    "world",
+]

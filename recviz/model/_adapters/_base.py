@@ -1,0 +1,255 @@
+"""What every adapter produces: tables that can be read, and sources of lookups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recviz.model._tensors import take_rows
+
+ID_TYPES = (torch.int64, torch.int32)
+
+
+class Unsupported(Exception):
+    """An adapter knows this module holds tables, and cannot follow them. The text says why."""
+
+
+class Unreadable(Exception):
+    """A table's weights cannot be read safely. Its lookups can still be counted."""
+
+
+class Unseen(Exception):
+    """A call whose ids cannot be known. The text says why."""
+
+
+class Table:
+    """What this process holds of one table: `held` rows, from global row `first_row`.
+
+    Methods take local rows, counted from `first_row`.
+    """
+
+    # Whether a lookup can lead to an update at all.
+    trains = True
+    # Whether a lookup itself rewrites rows, as `max_norm` does.
+    rewrites = False
+    # Whether an out-of-range id reads and trains local row 0, where other modules raise.
+    redirects = False
+    # Whether every rank of a sharded model holds all of it.
+    replicated = False
+    sharded = False
+    # Whether its last local row takes the ids that a managed-collision module has no slot for.
+    overflows = False
+
+    def __init__(self, name: str, rows: int, dim: int) -> None:
+        self.name = name
+        self.aliases: list[str] = []
+        self.rows = rows = int(rows)
+        self.dim = dim = int(dim)
+        self.first_row = 0
+        self.held = rows
+        # The [start, stop) of each of the `parts`' columns.
+        self.columns = [(0, dim)]
+
+    @property
+    def is_replica(self) -> bool:
+        """Whether each rank of a job has all of it, and looks up only its own batches there."""
+        return self.replicated or not self.sharded
+
+    @property
+    def is_trainable(self) -> bool:
+        parameter = self.parameter()
+        if parameter is not None:
+            return parameter.requires_grad
+        return self.optimizer() not in (None, "none")
+
+    def was_resized(self) -> bool:
+        return False
+
+    def parts(self) -> list[Tensor]:
+        """The live storage, one [held, columns] view per column shard. May raise Unreadable."""
+        raise NotImplementedError
+
+    def read(self, rows: Tensor) -> Tensor:
+        """A copy of those rows as they are stored."""
+        pieces = [take_rows(part, rows) for part in self.parts()]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+
+    def in_one_piece(self) -> Tensor | None:
+        """The live storage, if `read` does no more than pick its rows."""
+        parts = self.parts()
+        return parts[0] if len(parts) == 1 else None
+
+    def decode(self, stored: Tensor) -> Tensor:
+        """The values of rows from `read`, in float32 or wider."""
+        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+
+    def parameter(self) -> Tensor | None:
+        """What gets the gradient, if an optimizer applies it later and not during backward."""
+        return None
+
+    def gradient_rows(self, gradient: Tensor) -> Tensor:
+        """The rows for which the `parameter`'s gradient is not zero."""
+        if gradient.is_sparse:
+            return gradient._indices()[0]
+        return gradient.ne(0).any(dim=1).nonzero().squeeze(1)
+
+    def optimizer(self) -> str | None:
+        """FBGEMM's name for the fused optimizer, if there is one."""
+        return None
+
+    def momenta(self) -> list[Tensor]:
+        """The fused optimizer's first state for each of the `parts`: [held] or [held, columns]."""
+        raise NotImplementedError
+
+
+class Call(NamedTuple):
+    """One call of a module. The tensors are the caller's own: copy what must last."""
+
+    # The keys that `ids` and `lengths` run through, in order.
+    keys: tuple[str, ...]
+    ids: Tensor
+    # Ids per bag. None when there is one key, whose bags are equally long.
+    lengths: Tensor | None
+    # Bags per key.
+    strides: Sequence[int]
+    training: bool
+    weights: Tensor | None = None
+    # The full size of a variable batch; 0 for an ordinary one.
+    examples: int = 0
+    # Ids per key, if the host already knows them.
+    sizes: Sequence[int] | None = None
+
+    def ids_per_key(self) -> Sequence[int]:
+        """Waits for the device if there are several keys and no `sizes`."""
+        if self.sizes is not None:
+            return self.sizes
+        if len(self.keys) == 1:
+            return (self.ids.shape[0],)
+        assert self.lengths is not None
+        sums = torch.nn.functional.pad(self.lengths.cumsum(0), (1, 0))
+        return sums[[0, *accumulate(self.strides)]].diff().tolist()
+
+
+class Route(NamedTuple):
+    """Where the ids of the key at `position` go."""
+
+    position: int
+    feature: str
+    tables: tuple[Table, ...]
+
+
+class Source:
+    """One place where lookups can be seen: by default, the arguments of `module`."""
+
+    # A sharded collection has two kinds of source: its input, where bags are still whole,
+    # describes the features, and its kernels, where rows live, count them.
+    counts_rows = True
+    describes_features = True
+    # Whether `read` gets the module's output in place of its arguments.
+    reads_output = False
+    # A source that already reports this one's lookups whenever it is the caller.
+    covered_by: Source | None = None
+    padding: int | None = None
+    # Whether its ids are yet to be mapped to rows, so that any value is in range.
+    raw_ids = False
+    # What goes wrong if it is given a variable batch, as the end of a sentence.
+    variable_batch_trap: str | None = None
+
+    def __init__(self, module: nn.Module, feeds: Mapping[str, Sequence[Table]]) -> None:
+        self.module = module
+        self._feeds = feeds
+        self._routes: dict[tuple[str, ...], list[Route]] = {}
+        self.tables = list(dict.fromkeys(t for tables in feeds.values() for t in tables))
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """The call, or None if the module itself will reject it. Dynamo traces this."""
+        raise NotImplementedError
+
+    def keep(self, tables: Container[Table]) -> None:
+        """Stop routing ids to any table but these."""
+        self.tables = [table for table in self.tables if table in tables]
+        self._routes.clear()
+
+    def outputs(self, output: Any) -> list[Any]:
+        """The looked-up values in what the module returned."""
+        return [output]
+
+    def routes(self, keys: tuple[str, ...]) -> list[Route]:
+        """The routes of the keys that feed a table in `tables`."""
+        routes = self._routes.get(keys)
+        if routes is None:
+            if len(self._routes) > 64:  # Keys that change with every batch must not pile up.
+                self._routes.clear()
+            kept = set(self.tables)
+            found = (
+                route._replace(tables=tuple(t for t in route.tables if t in kept))
+                for route in self._route(keys)
+            )
+            routes = self._routes[keys] = [route for route in found if route.tables]
+        return routes
+
+    def _route(self, keys: tuple[str, ...]) -> list[Route]:
+        positions = {key: position for position, key in enumerate(keys)}
+        return [
+            Route(positions[key], key, tuple(tables))
+            for key, tables in self._feeds.items()
+            if key in positions
+        ]
+
+    def features(self) -> dict[str, tuple[Table, ...]]:
+        """Every feature that this source can see, with the tables that it feeds."""
+        return {route.feature: route.tables for route in self.routes(tuple(self._feeds))}
+
+
+@dataclass
+class Found:
+    """What the adapters found in a model."""
+
+    tables: list[Table] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    # Modules that an adapter took, by name; their children need no second look.
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    # The tables that each feature feeds, skipped ones too.
+    feeds: dict[str, list[Table]] = field(default_factory=dict)
+    # Modules with tables that cannot be followed, by name, with the reason.
+    unsupported: dict[str, str] = field(default_factory=dict)
+    # The modules that have a source, and the table of each plain module and weight, by `id`.
+    watched: set[nn.Module] = field(default_factory=set)
+    owners: dict[int, Table] = field(default_factory=dict)
+
+
+class Place(NamedTuple):
+    """A module and where it sits. `path` is its prefix in the model's `state_dict`."""
+
+    module: nn.Module
+    path: str
+    parent: nn.Module | None
+
+    @property
+    def name(self) -> str:
+        return self.path or "embedding"
+
+    def below(self, *names: str) -> str:
+        return ".".join((self.path, *names) if self.path else names)
+
+
+# Adds what the module holds to Found and returns True, or returns False if it is not its kind.
+Adapter = Callable[[Place, Found], bool]
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in ID_TYPES
+
+
+def overrides_forward(module: nn.Module, *bases: type[nn.Module]) -> bool:
+    """Whether the module's class has a `forward` other than those of `bases`."""
+    return all(type(module).forward is not base.forward for base in bases)

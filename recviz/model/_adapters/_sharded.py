@@ -1,0 +1,150 @@
+"""TorchRec's sharded collections, as `DistributedModelParallel` makes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embedding_tower_sharding import (
+    ShardedEmbeddingTower,
+    ShardedEmbeddingTowerCollection,
+)
+from torchrec.distributed.embedding_types import ShardedEmbeddingModule
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
+from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
+from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
+
+from recviz.model._adapters._base import Found, Place, Route, Table, Unreadable, Unsupported
+from recviz.model._adapters._fbgemm import DenseKernel, Kernel, KernelTable
+from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_overflow
+
+_TOWERS = (ShardedEmbeddingTower, ShardedEmbeddingTowerCollection)
+
+
+class ShardSource(BatchSource):
+    """One kernel of a sharded collection. It gets every rank's ids for the rows that it holds."""
+
+    describes_features = False
+
+    def __init__(self, kernel: nn.Module, routes: list[Route], owner: nn.Module) -> None:
+        super().__init__(kernel, {str(route.position): route.tables for route in routes}, owner)
+        self._fixed = routes
+
+    def _route(self, keys: tuple[str, ...]) -> list[Route]:
+        # By position: a key repeats for each table and each column shard that it feeds.
+        return self._fixed
+
+
+class InputSource(BatchSource):
+    """This rank's own batch, on its way into a sharded collection."""
+
+    counts_rows = False
+
+    def __init__(
+        self, entrance: nn.Module, feeds: Any, collection: Any, lookups: list[Any]
+    ) -> None:
+        super().__init__(entrance, feeds, entrance)
+        self._collection = collection
+        self._trap = _variable_batch_trap(collection, lookups)
+
+    @property
+    def variable_batch_trap(self) -> str | None:  # type: ignore[override]
+        dists = self._collection._output_dists
+        if any(getattr(d, "_variable_dist", d) is None and d._dist is not None for d in dists):
+            return self._trap or "fails on one unless the model's first batch was variable too"
+        return self._trap
+
+
+class ServedTable(Table):
+    trains = False
+
+    def parts(self) -> list[Any]:
+        raise Unreadable("it is quantized and sharded for inference")
+
+
+def _offsets(shard: Any) -> list[int]:
+    """A shard's first row and column. A data-parallel table has no metadata."""
+    return [0, 0] if shard.local_metadata is None else shard.local_metadata.shard_offsets
+
+
+def _variable_batch_trap(module: Any, lookups: list[Any]) -> str | None:
+    if isinstance(module, ShardedEmbeddingCollection):
+        return "drops the gradient where it expands the batch, so its tables silently stop learning"
+    if torch.device(module._device or "cpu").type != "cpu":
+        return None
+    if any(isinstance(op._emb_module, DenseKernel) for each in lookups for op in each._emb_modules):
+        return "fails on the CPU, where data-parallel and dense-kernel tables do not support one"
+    if any(len(lookup._emb_modules) > 1 for lookup in lookups):
+        return "fails on the CPU when tables that are sharded alike need different kernels"
+    shardings = {plan.sharding_type for plan in module.module_sharding_plan.values()}
+    if shardings & {"row_wise", "table_row_wise"} and module._env.world_size > 1:
+        return "fails on the CPU for row-wise tables, unless every rank has the same strides"
+    return None
+
+
+def _adapt_training(place: Place, found: Found) -> None:
+    module: Any = place.module
+    holder, configs = layout_of(module)
+    tables = {
+        c.name: KernelTable(place.below(holder, c.name), c.num_embeddings, c.embedding_dim, [])
+        for c in configs
+    }
+    lookups = [x.module if isinstance(x, DistributedDataParallel) else x for x in module._lookups]
+    kernels = {op: Kernel(op._emb_module) for lookup in lookups for op in lookup._emb_modules}
+    held = [(shard, op, i) for op in kernels for i, shard in enumerate(op.config.embedding_tables)]
+    for table in tables.values():
+        table.sharded, table.held, table.columns = True, 0, []
+    routes: dict[Any, list[Route]] = {}
+    for shard, op, index in sorted(held, key=lambda entry: _offsets(entry[0])[1]):
+        table, (first_row, first_column) = tables[shard.name], _offsets(shard)
+        if not table.shards:
+            # Further column shards get the same ids again, so only the first is watched.
+            table.first_row, table.held = int(first_row), int(shard.local_rows)
+            start = sum(len(s.feature_names) for s in op.config.embedding_tables[:index])
+            routes.setdefault(op, []).extend(
+                Route(start + i, feature, (table,)) for i, feature in enumerate(shard.feature_names)
+            )
+        elif first_row != table.first_row:
+            raise Unsupported(f"this rank holds several row ranges of {shard.name!r}")
+        table.shards.append((kernels[op], index))
+        table.columns.append((int(first_column), int(first_column + shard.local_cols)))
+        table.replicated = shard.local_metadata is None
+
+    # Feature-processed and managed-collision wrappers drive the collection without calling it.
+    parent = place.parent
+    wrapped = isinstance(parent, ShardedEmbeddingModule) and not isinstance(parent, _TOWERS)
+    entrance: Any = parent if wrapped else module
+    inputs = InputSource(entrance, feeds_of(configs, tables), module, lookups)
+    inputs.raw_ids = wrapped and (note_overflow(parent, tables) or hasattr(parent, "_itep_module"))
+    found.tables += tables.values()
+    found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]
+
+
+def _adapt_serving(place: Place, found: Found) -> None:
+    holder, configs = layout_of(place.module)
+    tables = {
+        c.name: ServedTable(place.below(holder, c.name), c.num_embeddings, c.embedding_dim)
+        for c in configs
+    }
+    found.tables += tables.values()
+    found.sources.append(BatchSource(place.module, feeds_of(configs, tables), place.module))
+
+
+def adapt(place: Place, found: Found) -> bool:
+    module = place.module
+    served = isinstance(
+        module, (ShardedQuantEmbeddingBagCollection, ShardedQuantEmbeddingCollection)
+    )
+    if isinstance(module, (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)):
+        _adapt_training(place, found)
+    elif served and not hasattr(module, "_managed_collision_collection"):
+        _adapt_serving(place, found)
+    elif isinstance(module, (ShardedEmbeddingBag, ShardedQuantEmbeddingModuleState)):
+        raise Unsupported("recviz has no adapter for it. Track the model before it is sharded")
+    else:
+        return False
+    return True

@@ -1,0 +1,262 @@
+"""Hooks that report a model's calls, and stay out of its traces and errors."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import get_ident
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import FakeTensor
+from torch.fx import _symbolic_trace
+from torch.utils._python_dispatch import _disable_current_modes
+
+from recviz.model._adapters._base import Call, Source, Unseen
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SEPARATOR = "\x1f"
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_trace.is_fx_tracing)
+_functorch = torch._C._functorch
+_serials = itertools.count()
+_hooks: WeakValueDictionary[int, Hook] = WeakValueDictionary()
+
+
+class Receiver(Protocol):
+    def lookup(self, source: Source, call: Call) -> None: ...
+
+    def lost(self, source: Source | None, error: Exception) -> None:
+        """A call of `source` went unrecorded. Must not raise."""
+
+
+def _is_real() -> bool:
+    """False while a checkpoint replays the forward pass, and while the model is being traced."""
+    return not (
+        torch._C._current_graph_task_id() != -1
+        or _is_fx_tracing()
+        or torch._C._is_tracing()
+        or torch.compiler.is_exporting()
+    )
+
+
+# A replayed CUDA graph would skip the operator.
+_TAGS: Any = (
+    {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
+
+
+@torch.library.custom_op("recviz::observe", mutates_args=(), **_TAGS)
+def _observe(
+    serial: Tensor,
+    grad_enabled: bool,
+    keys: str,
+    ids: Tensor | None,
+    lengths: Tensor | None,
+    strides: Sequence[int],
+    training: bool,
+    weights: Tensor | None,
+    examples: int,
+) -> None:
+    """Carries a Call out of a compiled graph, which cannot hold Python's side effects."""
+    hook = _hooks.get(int(serial))
+    if hook is not None:
+        # The ids are copied because the graph may reuse their memory.
+        names = tuple(keys.split(_SEPARATOR))
+        call = (
+            None
+            if ids is None
+            else Call(names, ids.clone(), lengths, strides, training, weights, examples)
+        )
+        with torch.set_grad_enabled(grad_enabled):
+            hook.run(lambda: call)
+
+
+_observe.register_fake(lambda *args: None)
+if hasattr(_observe, "register_effect"):
+    # Without a declared effect, the compiler drops an operator that returns nothing.
+    _observe.register_effect(torch._library.effects.EffectType.ORDERED)
+    _send: Callable[..., None] = _observe
+else:
+    _send = torch.compiler.disable(_observe)
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """Dynamo may inline `function` in a model's graph, but otherwise leaves it to Python.
+
+    Compiled as a frame of its own, a hook would use up one of the few recompilations that torch
+    allows for each module that it is on.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class Hook:
+    """Calls `action` when a module runs. It never raises."""
+
+    def __init__(self, action: Callable[..., None], fail: Callable[[Exception], None]) -> None:
+        self._action = action
+        self._fail = fail
+        serial = next(_serials)
+        _hooks[serial] = self
+        # A tensor, so that blocks which differ only in their hooks share one compiled graph.
+        with torch.inference_mode(False):
+            self._serial = torch.tensor(serial, device="cpu")
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self.run(self._read, args, extra)
+        elif not torch.compiler.is_exporting():
+            _send(self._serial, False, "", None, None, [], False, None, 0)
+
+    @property
+    def __name__(self) -> str:
+        """The first thing that `torch.jit.script` asks of a hook, before compiling its source."""
+        raise AttributeError(
+            "TorchScript cannot compile recviz's hooks. Detach the tracker first, or script "
+            "copy.deepcopy(model), which is not tracked."
+        )
+
+    def _read(self, args: Any, extra: Any) -> Call | None:
+        return None
+
+    def _deliver(self, call: Call | None) -> None:
+        self._action()
+
+    def run(self, read: Callable[..., Call | None], *inputs: Any) -> None:
+        try:
+            if not _is_real():
+                return
+            if not torch._C._len_torch_dispatch_stack():
+                self._deliver(read(*inputs))
+                return
+            # Selective checkpointing would save recviz's results, and replay them as the model's.
+            with _disable_current_modes():
+                self._deliver(read(*inputs))
+        except Exception as error:
+            self._fail(error)
+
+
+def _unwrapped(value: Any) -> Any:
+    """A tensor without the wrappers that `torch.func` puts around it."""
+    while isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        if _functorch.is_batchedtensor(value):
+            raise Unseen("its ids were batched by torch.vmap")
+        value = _functorch.get_unwrapped(value)
+    return value
+
+
+class Callers:
+    """The threads that are inside one module's call.
+
+    Ctrl-C skips the hook that would `leave`, so a thread is checked against its own stack.
+    """
+
+    def __init__(self) -> None:
+        self.frames: dict[int, FrameType | None] = {}
+
+    def enter(self) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        for _ in range(4):  # Up to the hook, whose caller runs the module. Compiled code has none.
+            if frame is None or frame.f_code.co_name == "__call__":
+                break
+            frame = frame.f_back
+        hooked = frame is not None and frame.f_code.co_filename == __file__
+        self.frames[get_ident()] = frame.f_back if frame is not None and hooked else None
+
+    def leave(self) -> None:
+        self.frames.pop(get_ident(), None)
+
+    def was_interrupted(self) -> bool:
+        """Whether this thread entered, and is no longer inside."""
+        entered = self.frames.get(get_ident())
+        frame: FrameType | None = sys._getframe(1) if entered is not None else None
+        while frame is not None and frame is not entered:
+            frame = frame.f_back
+        return frame is not entered
+
+    def has_this_thread(self) -> bool:
+        if self.was_interrupted():
+            self.leave()
+        return get_ident() in self.frames
+
+    def has_any(self) -> bool:
+        return bool(self.frames) and (self.has_this_thread() or bool(self.frames))
+
+
+class LookupHook(Hook):
+    """Hands a source's calls to `action`, unless a source that covers it is the caller."""
+
+    def __init__(self, source: Source, receiver: Receiver, covering: Callers | None) -> None:
+        super().__init__(partial(receiver.lookup, source), partial(receiver.lost, source))
+        self._source = source
+        self._covering = covering
+        # On the path of every call, where each Python frame costs a microsecond.
+        self._read_call = self._read if source.reads_output else source.read
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            self.send(self._read(args, extra))
+        elif self._covering is None or not self._covering.has_this_thread():
+            self.run(self._read_call, args, extra)
+
+    def send(self, call: Call | None) -> None:
+        if call is not None and not torch.compiler.is_exporting():
+            keys, strides = _SEPARATOR.join(call.keys), list(call.strides)
+            weights = None if call.weights is None else call.weights.detach()
+            _send(
+                self._serial,
+                torch.is_grad_enabled(),
+                keys,
+                call.ids,
+                call.lengths,
+                strides,
+                call.training,
+                weights,
+                call.examples,
+            )
+
+    def _read(self, args: Any, extra: Any) -> Call | None:
+        source = self._source
+        return source.read((extra,), {}) if source.reads_output else source.read(args, extra)
+
+    def _deliver(self, call: Call | None) -> None:
+        if call is None or (self._covering is not None and self._covering.has_this_thread()):
+            return
+        if type(call.ids) is not Tensor and isinstance(call.ids, FakeTensor):
+            return
+        if _functorch.peek_interpreter_stack() is None:
+            self._action(call)
+            return
+        with temporarily_clear_interpreter_stack():
+            self._action(Call(*map(_unwrapped, call)))
+
+
+class Switch(Hook):
+    """Runs `action` in line, in compiled code too. After the module, it passes the output."""
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
+        self._action(*output)
+
+
+class OutputHook(Hook):
+    """Hands a module's output to `action`. Compiled code has no output to hand over."""
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self.run(self._action, extra)
+
+    def _deliver(self, call: Call | None) -> None:
+        pass
