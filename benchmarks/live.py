@@ -2,8 +2,8 @@
 
 python benchmarks/live.py [dlrm] [plain] [many] [--no-compiler] [--one-core]
 
-The dashboard is the real one, in an IPython shell whose messages are timed and not sent. It is told,
-as JupyterLab would tell it, that a view shows the first table.
+The dashboard is the real one, in an IPython shell whose messages are timed and not sent. It is
+told, as JupyterLab would tell it, that a view shows the first table.
 """
 
 from __future__ import annotations

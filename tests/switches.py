@@ -73,7 +73,7 @@ def shorten_delta_queue(monkeypatch):
 
 def rows_without_polars(tracker):
     """The first table's lines in a snapshot, as arrays."""
-    return tracker._recorder.record().lines[0]
+    return tracker._recording.record().lines[0]
 
 
 def in_row_sample(rows, share):

@@ -50,6 +50,7 @@ def _bind(name: str, arguments: int) -> Callable[..., int]:
 
 find = _bind("find", 4)
 enter = _bind("enter", 2)
+touch = _bind("touch", 2)
 claim = _bind("claim", 7)
 mark = _bind("mark", 5)
 unmark = _bind("unmark", 3)

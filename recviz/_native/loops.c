@@ -87,6 +87,12 @@ i64 enter(const Store *store, i64 first) {
     return s.size;
 }
 
+/* Writes to every page, and changes nothing. */
+i64 touch(volatile char *start, i64 bytes) {
+    for (i64 byte = 0; byte < bytes; byte += 4096) __sync_bool_compare_and_swap(start + byte, 0, 0);
+    return bytes;
+}
+
 INLINE void prefetch_row(const char *values, u64 offset, i64 width) {
     for (i64 byte = 0; byte < width && byte < 256; byte += 64) PREFETCH(values, offset + byte);
     PREFETCH(values, offset + width - 1);

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from recviz.count._counter import Counter, can_thin
 from recviz.count._hashing import in_sample
+from recviz.count._rows import touch
 from recviz.count._table import SPARED
 from recviz.model import Notes, Table, Unreadable, bookkeeping
 from recviz.model._first_values import FirstValues
@@ -131,7 +132,7 @@ class TableStarts:
             self.thin(first.store.records["row"].copy())
         elif costly:
             store.reserve(max(store.capacity_for(_FIRST_ROWS), store.capacity))
-            store.touch_spare()
+            touch(store.spare)
         self.size_when_tended = first.store.size
 
     def _copy_all(self) -> np.ndarray:
@@ -257,21 +258,21 @@ class Starts:
             largest.thin(self._counter.tables[self.tables.index(largest)].hottest(SPARED))
         return bool(able)
 
-    def tend(self) -> None:
+    def tend(self, own: TableStarts) -> None:
         """For whoever has the counter: get memory ready for the rows to come.
 
         First touches of memory are most of what a new row costs, and here they cost no step.
         """
-        for own in self.tables:
-            if (first := own.first) is None or first.store.size == own.size_when_tended:
-                continue
-            coming, capacity = first.store.size - own.size_when_tended, first.store.capacity
-            if coming > 0 and not first.store.has_room(coming):
-                self._grow(own, coming)
-                if first.store.capacity > capacity:
-                    with own.lock:
-                        first.store.touch_spare()
-            own.size_when_tended = first.store.size
+        if (first := own.first) is None or first.store.size == own.size_when_tended:
+            return
+        coming, capacity = first.store.size - own.size_when_tended, first.store.capacity
+        if coming > 0 and not first.store.has_room(coming):
+            self._grow(own, coming)
+            if first.store.capacity > capacity:
+                with own.lock:
+                    spare = first.store.spare
+                touch(spare)
+        own.size_when_tended = first.store.size
 
     def give_way(self) -> None:
         """For whoever has the counter, when the counts have grown."""

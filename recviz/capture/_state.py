@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,14 +31,18 @@ _SEARCH_ALL_IDS = 1 << 20
 _SEARCH_PERIOD = 17
 # Copying this many rows takes about as long as a step can be expected to wait.
 _MANY_ROWS = 250_000
+# Seconds for which the worker does what can wait, before it lets a frame or a step have the counts.
+_SLICE = 0.01
 _NO_ROWS = np.zeros(0, np.int64)
+
+Readings = list[tuple[TrackedTable, Seen]]
 
 
 class Reading(NamedTuple):
     """Rows that were read between two steps. `then` gets them when counting has come that far."""
 
-    seen: list[tuple[TrackedTable, Seen]]
-    then: Callable[[list[tuple[TrackedTable, Seen]]], None]
+    seen: Readings
+    then: Callable[[Readings], None]
     transfer: Transfer
 
 
@@ -170,7 +175,7 @@ class State:
     def read(
         self,
         tables: Sequence[TrackedTable],
-        then: Callable[[list[tuple[TrackedTable, Seen]]], None],
+        then: Callable[[Readings], None],
     ) -> None:
         """Read a bounded set of each table's rows now, and leave the rest to the worker."""
         choices, transfer, seen = self._stand_in, Transfer(), []
@@ -208,7 +213,12 @@ class State:
     def _work(self) -> float | None:
         with self.counting:
             self._flush(wait=False)
-            self._starts.tend()
+            deadline = monotonic() + _SLICE
+            for tracked in self.tables:
+                tracked.settle()
+                self._starts.tend(tracked.starts)
+                if monotonic() > deadline:
+                    return 0.001
             # Waiting for the device here would make a checkpoint wait for it too.
             return 0.001 if self._buffer.queue else None
 

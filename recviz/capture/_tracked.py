@@ -51,6 +51,17 @@ class Seen(NamedTuple):
     row_bytes: int
 
 
+class _Progress(NamedTuple):
+    """How far a table's counting had come."""
+
+    lines: RowLines
+    # -1 where that is an estimate.
+    touched: int
+    halvings: int
+    sample_halvings: int
+    sample_size: int
+
+
 def row_bytes(table: Table) -> int:
     """Of a whole row, whichever of its columns this rank holds."""
     columns = sum(stop - start for start, stop in table.columns)
@@ -99,6 +110,7 @@ class TrackedTable:
         spaced = min(held, _UNTOUCHED_ROWS)
         self._spaced = np.arange(spaced) * (held - 1) // max(spaced - 1, 1)
         self._spaced_start: np.ndarray | None = None
+        self._unsettled: tuple[Seen, _Progress, int] | None = None
 
     def choose(self) -> Choice:
         counts, heavy = self.counts, self.counts.hottest(HEAVY)
@@ -131,16 +143,19 @@ class TrackedTable:
         typical = held & (lines.lookups > 0) & in_sample(rows, halvings)
         return replace(lines, drift=drift, drift_from=drift_from, measured=held, typical=typical)
 
-    def _measure(self, seen: Seen) -> tuple[RowLines, np.ndarray | None, int]:
+    def _progress(self, rows: np.ndarray) -> _Progress:
+        counts = self.counts
+        touched = -1 if counts.store.halvings else counts.touched
+        sample = counts.row_sample
+        return _Progress(
+            counts.lines(rows), touched, counts.store.halvings, sample.halvings, sample.size
+        )
+
+    def _measure(self, seen: Seen, counted: _Progress) -> tuple[RowLines, np.ndarray | None, int]:
         """The chosen rows' lines and values, and the halvings of the typical ones."""
         now = None if seen.values is None else floats(seen.values)
-        halvings = max(self.counts.row_sample.halvings, self.starts.halvings)
-        return self._with_drift(self.counts.lines(seen.choice.rows), now, halvings), now, halvings
-
-    def _point(self, lines: RowLines, steps: int) -> DriftPoint | None:
-        sample, known = lines.drift[lines.typical], lines.measured & (lines.lookups > 0)
-        exact = not self.counts.store.halvings and len(sample) == self.counts.touched
-        return drift_point(steps - 1, sample, lines.drift[known], exact)
+        halvings = max(counted.sample_halvings, self.starts.halvings)
+        return self._with_drift(counted.lines, now, halvings), now, halvings
 
     def _followed(self, choice: Choice) -> np.ndarray:
         named = choice.heavy[:_FOLLOWED_ROWS], self.starts.watched
@@ -153,12 +168,24 @@ class TrackedTable:
             self.starts.adopt(heavy, seen.values[np.searchsorted(rows, heavy)], steps)
 
     def checkpoint(self, seen: Seen, steps: int) -> None:
-        if not self.table.held:
-            return
-        self.adopt(seen, steps)
-        (lines, now, _), rows, counts = self._measure(seen), seen.choice.rows, self.counts
-        halvings = counts.row_sample.halvings
-        halvings += (max(counts.row_sample.size - 1, 0) // _TYPICAL_ROWS).bit_length()
+        """Take what further counting would change. The rest can wait for `settle`."""
+        if self.table.held:
+            self.settle()
+            self.adopt(seen, steps)
+            self._unsettled = seen, self._progress(seen.choice.rows), steps
+
+    def settle(self) -> None:
+        unsettled, self._unsettled = self._unsettled, None
+        try:
+            if unsettled:
+                self._add_to_history(*unsettled)
+        except Exception as error:
+            self.starts.give_up(error)
+
+    def _add_to_history(self, seen: Seen, counted: _Progress, steps: int) -> None:
+        (lines, now, _), rows = self._measure(seen, counted), seen.choice.rows
+        halvings = counted.sample_halvings
+        halvings += (max(counted.sample_size - 1, 0) // _TYPICAL_ROWS).bit_length()
         groups = {
             TYPICAL: np.flatnonzero((lines.lookups > 0) & in_sample(rows, halvings)),
             FOLLOWED: self._followed(seen.choice),
@@ -173,22 +200,24 @@ class TrackedTable:
             self._spaced_start = now if self._spaced_start is None else self._spaced_start
             spaced["drift"], spaced["measured"] = distances(now, self._spaced_start), True
         # Nothing is known of the lookups of a row outside the sample.
-        known = in_sample(self._spaced, counts.store.halvings)
+        known = in_sample(self._spaced, counted.halvings)
         kept[-len(spaced) :] = (spaced["lookups"] == 0) & known
-        self._history.add(steps - 1, self._point(lines, steps), made.compress(kept))
+        self._history.add(steps - 1, _point(lines, steps, counted.touched), made.compress(kept))
 
     def summary(self, seen: Seen, steps: int) -> TableSummary:
-        (lines, now, halvings), counts, totals = self._measure(seen), self.counts, self.totals()
+        self.settle()
+        counts, totals, counted = self.counts, self.totals(), self._progress(seen.choice.rows)
+        lines, now, halvings = self._measure(seen, counted)
         touched = lines.lookups > 0
         followed = self._followed(seen.choice)[: len(lines) if steps else 0]
         overflow = None
         if self.table.overflows:  # Its last row is always watched.
             overflow = int(lines.lookups[-1:].sum())
         # Rows that were read to see if they move without lookups would only be noise.
-        listed = in_sample(seen.choice.rows, counts.row_sample.halvings)
+        listed = in_sample(seen.choice.rows, counted.sample_halvings)
+        sample = listed & touched
         listed[np.searchsorted(seen.choice.rows, seen.choice.heavy)] = listed[followed] = True
         own = lines[np.flatnonzero(touched & listed)]
-        sample = in_sample(seen.choice.rows, counts.row_sample.halvings) & touched
         return TableSummary(
             **vars(totals),
             **estimates(totals, own, _histogram.groups(counts.reached), counts.untrained),
@@ -207,7 +236,7 @@ class TrackedTable:
             vectors=self._vectors(seen.choice, now),
             lines=own,
             drift_halvings=halvings,
-            drift=self._history.points(self._point(own, steps)),
+            drift=self._history.points(_point(own, steps, counted.touched)),
             labels=self._labels,
         )
 
@@ -238,9 +267,15 @@ class TrackedTable:
             non_finite += _non_finite(some, now, True)
             for name in names:
                 getattr(lines, name)[span] = getattr(some, name)
-        drift = self._history.points(self._point(lines, summary.steps))
+        touched = -1 if summary.halvings else summary.touched
+        drift = self._history.points(_point(lines, summary.steps, touched))
         exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
         return exacter, lines
+
+
+def _point(lines: RowLines, steps: int, touched: int) -> DriftPoint | None:
+    sample, known = lines.drift[lines.typical], lines.measured & (lines.lookups > 0)
+    return drift_point(steps - 1, sample, lines.drift[known], len(sample) == touched)
 
 
 def _non_finite(lines: RowLines, now: np.ndarray | None, among: np.ndarray | bool) -> int:

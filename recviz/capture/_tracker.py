@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from recviz._sizes import parse_bytes
-from recviz.capture._recorder import Recorder
+from recviz.capture._recording import Recording
 
 if TYPE_CHECKING:
     import polars as pl
@@ -65,7 +65,7 @@ class Tracker:
         if not isinstance(log_dir, (str, os.PathLike, type(None))):
             raise TypeError(f"`log_dir` must be a path, not a {type(log_dir).__name__}.")
         self._writer: LogWriter | None = None
-        self._recorder = Recorder(
+        self._recording = Recording(
             model, labels, skip, parse_bytes(memory, "memory"), watch, manual_steps
         )
         if log_dir is not None:
@@ -75,9 +75,9 @@ class Tracker:
         try:
             from recviz.capture._writer import LogWriter
 
-            self._writer = LogWriter(log_dir, self._recorder)
+            self._writer = LogWriter(log_dir, self._recording)
         except Exception as error:
-            self._recorder.lost(None, error)
+            self._recording.lost(None, error)
         else:
             atexit.register(self._at_exit, os.getpid())
 
@@ -89,13 +89,13 @@ class Tracker:
         """An immutable Run, up to date at this call; after `detach`, as it stood then."""
         from recviz.run._run import Run
 
-        return Run(self._recorder.record())
+        return Run(self._recording.record())
 
     def show(self) -> Dashboard:
         """Show the live dashboard. Outside a notebook, print a summary."""
         from recviz.widgets._dashboard import show_tracker
 
-        return show_tracker(self._recorder, self)
+        return show_tracker(self._recording, self)
 
     def neighbours(self, table: str, row: int | str, k: int = 10) -> pl.DataFrame:
         """The `k` rows looked up so far that are closest to a row or label, by cosine, now.
@@ -107,22 +107,22 @@ class Tracker:
         if not isinstance(k, Integral) or k < 0:
             raise ValueError(f"k is {k!r}. Give a whole number of rows, 0 or more.")
         schema = {"row": pl.Int64, "label": pl.String, "similarity": pl.Float64}
-        return pl.DataFrame(self._recorder.neighbours(table, row, k), schema=schema)
+        return pl.DataFrame(self._recording.neighbours(table, row, k), schema=schema)
 
     def step(self) -> None:
         """End the current step. After the first call, nothing else ends one."""
-        self._recorder.step()
+        self._recording.step()
 
     def reset(self) -> None:
         """Forget everything: steps count from 0, and drift from the weights as they are now."""
-        self._recorder.reset()
+        self._recording.reset()
 
     def detach(self) -> None:
         """Remove every hook and let go of the model. What was recorded stays readable."""
         try:
-            self._recorder.detach()
+            self._recording.detach()
         except Exception as error:  # This often ends a `with` block, and the script must go on.
-            self._recorder.lost(None, error)
+            self._recording.lost(None, error)
             return
         writer, self._writer = self._writer, None
         if writer is not None:
@@ -139,7 +139,7 @@ class Tracker:
         from recviz.run._text import as_text
 
         kind = "Tracker" if self._attached else "Tracker (detached)"
-        return as_text(kind, self._recorder.summary())
+        return as_text(kind, self._recording.summary())
 
     def _ipython_display_(self) -> None:
         self.show()
@@ -150,4 +150,4 @@ class Tracker:
 
     @property
     def _attached(self) -> bool:
-        return self._recorder.status == "live"
+        return self._recording.status == "live"

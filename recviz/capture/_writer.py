@@ -12,7 +12,7 @@ from time import monotonic
 import torch
 
 from recviz._repeat import Repeater
-from recviz.capture._recorder import Recorder
+from recviz.capture._recording import Recording
 from recviz.model import warn, world
 from recviz.run._record import Record
 from recviz.run._store import _logs
@@ -40,11 +40,11 @@ def _agreed(directory: Path, proposal: str) -> str:
 
 
 class LogWriter:
-    """The recorder's worker copies the counts, and a thread of this writer's does the rest."""
+    """The recording's worker copies the counts, and a thread of this writer's does the rest."""
 
-    def __init__(self, directory: str | os.PathLike[str], recorder: Recorder) -> None:
+    def __init__(self, directory: str | os.PathLike[str], recording: Recording) -> None:
         self._directory = Path(directory).expanduser().absolute()
-        self._recorder = recorder
+        self._recording = recording
         self._warned = False
         self._rank, self._ranks = world()
         if self._ranks == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -55,10 +55,10 @@ class LogWriter:
         self._attempt = _agreed(self._directory, _logs.new_attempt(self._directory))
         self._part: Path | None = None
         self._writing = threading.Lock()
-        # The recorder's version that was last asked for, and what has come of it.
-        self._asked: int | None = recorder.version
-        self._asking = recorder.version
-        first = recorder.part()
+        # The recording's version that was last asked for, and what has come of it.
+        self._asked: int | None = recording.version
+        self._asking = recording.version
+        first = recording.part()
         self._delivered: Callable[[], Record] | None = lambda: first
         self._written_at, self._rest = monotonic(), _GAP
         self._thread = Repeater("log", self._turn)
@@ -77,23 +77,23 @@ class LogWriter:
             self._written_at = monotonic()
             self._rest = max(_GAP, _REST * (self._written_at - start))
             return self._rest
-        if self._recorder.version != self._asked or start > self._written_at + _HEARTBEAT:
-            self._asking = self._recorder.version
-            self._recorder.ask_for_part(self._deliver)
+        if self._recording.version != self._asked or start > self._written_at + _HEARTBEAT:
+            self._asking = self._recording.version
+            self._recording.ask_for_part(self._deliver)
         return _GAP / 2
 
     def _write(self, record: Callable[[], Record]) -> None:
         try:
             self._part = self._part or _logs.claim(self._directory / self._attempt, self._rank)
             _logs.write_part(self._part, record(), self._ranks, self._rest)
-            self._recorder.log_failure = None
+            self._recording.log_failure = None
         except Exception as error:
             self._failed(error)
 
     def _failed(self, error: Exception) -> None:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
         self._asked = None
-        self._recorder.log_failure = failure = (
+        self._recording.log_failure = failure = (
             f"recviz cannot write to {self._directory} ({cause}). Training and tracking go on, and "
             "writing resumes once the directory is writable and has room."
         )
@@ -102,12 +102,12 @@ class LogWriter:
             warn(failure)
 
     def close(self) -> None:
-        """Write the detached recorder's last record before returning."""
+        """Write the detached recording's last record before returning."""
         self._thread.stop()
         if not self._writing.acquire(timeout=_PATIENCE):
             self._failed(TimeoutError(f"a write has hung for {_PATIENCE:.0f} s"))
             return
         try:
-            self._write(self._recorder.part)
+            self._write(self._recording.part)
         finally:
             self._writing.release()

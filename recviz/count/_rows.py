@@ -29,6 +29,12 @@ def integers(names: str) -> list[tuple[str, Any]]:
     return [(name, ctypes.c_int64) for name in names.split()]
 
 
+def touch(array: np.ndarray) -> None:
+    """Have the system hand over the array's memory now. Another thread may be writing to it."""
+    if _native.built:
+        _native.touch(address(array), array.nbytes)
+
+
 class RowStore(ctypes.Structure):
     """A record for each row seen so far, or after `thin`, for a sample of them.
 
@@ -57,6 +63,10 @@ class RowStore(ctypes.Structure):
     def records(self) -> np.ndarray:
         """A view, which must be dropped soon: records cannot grow in place while it lives."""
         return self._slots[: self.size]
+
+    @property
+    def spare(self) -> np.ndarray:
+        return self._slots[self.size :]
 
     @property
     def nbytes(self) -> int:
@@ -128,10 +138,6 @@ class RowStore(ctypes.Structure):
         self._resize(capacity)
         if self._map_size(capacity) != len(self._map):
             self._index()
-
-    def touch_spare(self) -> None:
-        """Have the system hand over the memory of the empty slots now."""
-        self._slots[self.size :].view(np.uint8)[:: mmap.PAGESIZE] = 0
 
     def thin(self, halvings: int, spared: np.ndarray) -> None:
         """Keep only the rows `in_sample` at `halvings`, and the `spared` ones."""

@@ -55,7 +55,9 @@ class TableCounts(ctypes.Structure):
         self.shape = shape
         self.store = RowStore(shape.held, _COLUMNS, direct_rows)
         self.heavy, self.row_sample = List(2 * SPARED), RowSample(shape.row_sample_size)
-        self.lookup_sample = LookupSampler(min(shape.trace_size // 2, max(shape.trace_size // 16, 1 << 15), 1 << 17))
+        self.lookup_sample = LookupSampler(
+            min(shape.trace_size // 2, max(shape.trace_size // 16, 1 << 15), 1 << 17)
+        )
         self.reuse_trace = TraceSampler(min(shape.trace_size, 1 << 21))
         parts = self.store, self.heavy, self.row_sample, self.lookup_sample, self.reuse_trace
         super().__init__(*map(ctypes.addressof, parts), first_row=shape.first_row, bar=1)

@@ -17,7 +17,7 @@ from recviz.widgets._outputs import Outputs
 from recviz.widgets._source import Source
 
 # Seconds from one frame to the next.
-_TICK = 0.6
+_TICK = 0.5
 # Charts come with every frame if that takes under this share of the time, and with every third at
 # the least.
 _CHART_SHARE, _MOST_TICKS = 0.01, 3
@@ -31,7 +31,7 @@ _CHEAP = 0.1
 
 
 class Live(Source, Protocol):
-    """A tracker's recorder."""
+    """A tracker's recording."""
 
     # Changes with every lookup.
     version: int
@@ -101,7 +101,9 @@ class Feed:
                 self._refresh(source, resting=True)
             elif source.version != self._rested:
                 self._owed = source
-                paused = source.version == self._ticked and source.may_read
+                paused = source.version == self._ticked
+                if paused and not source.may_read:  # A slow step. Its lookups will not wait a tick.
+                    return _TICK / 8
                 self._ticked, self._second_look = source.version, start + _SECOND_LOOK
                 self._refresh(source, resting=paused)
             elif start >= self._second_look and source.may_read:
