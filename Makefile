@@ -71,7 +71,7 @@ browser: setup
 	$(BIN)/pytest -m browser
 
 bench: setup
-	for name in trackers plain scale dedup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in live trackers plain scale dedup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # The newest supported versions, in an environment of their own.
 test-latest:

@@ -10,6 +10,7 @@ machine.
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 import tempfile
 import warnings
@@ -118,6 +119,8 @@ def main() -> None:
                 # Two equal models, since a sharded one takes only the kind of batch it first saw.
                 twins = [training_step(rows, dim, sharded) for _ in range(2)]
                 lines.append(line | measure(twins, batches))
+        del twins
+        gc.collect()  # A group that models still refer to keeps threads, which can abort the exit.
         dist.destroy_process_group()
 
     timed = len(batches) - WARM_UP

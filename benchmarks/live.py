@@ -79,13 +79,8 @@ def longest_gap(changes: list[tuple[float, object]], start: float, end: float) -
 
 def alone(job: Any, steps: int) -> None:
     """By itself, as a user would run it, so that frames come as often per step as they would."""
-    meter, batches, seconds, inside, elsewhere = (
-        Meter(time.perf_counter),
-        job.batches(),
-        [],
-        [],
-        0.0,
-    )
+    meter, batches = Meter(time.perf_counter), job.batches()
+    seconds, inside, elsewhere = [], [], 0.0
     job.step(next(batches))
     with meter.on_recviz(), dashboard(job.model) as frames:
         start, _ = time.perf_counter(), meter.take()
@@ -99,7 +94,8 @@ def alone(job: Any, steps: int) -> None:
     totals = [(at, sum(table["lookups"] for table in own[0]["tables"])) for at, own in parts]
     charts = [(at, own[1]["lookups"] if own[1:] else 0) for at, own in parts]
     print(
-        f"  alone, for {end - start:.0f} s: a step takes {median(seconds) * 1e3:.0f} ms; hooks "
+        f"  alone, for {end - start:.0f} s: a step takes {median(seconds) * 1e3:.0f} ms, at most "
+        f"{max(seconds) * 1e3:.0f}; hooks "
         f"{sum(inside) / sum(seconds):.1%} of the steps, other threads' CPU "
         f"{elsewhere / sum(seconds):.1%}; the longest stall {max(inside) * 1e3:.0f} ms, at step "
         f"{inside.index(max(inside))}\n"

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from common import DIM, READ_EVERY, ROWS, TABLES, Zipf, machine
 from torch import nn
@@ -36,24 +38,25 @@ def clock(work: Callable[[], object], device: str) -> float:
 
 
 def small(device: str, rows: int) -> None:
-    model = nn.Embedding(rows, DIM, device=device)
+    model, twin = (nn.Embedding(rows, DIM, device=device) for _ in range(2))
     fed = list(torch.randint(0, rows, (CALLS, 256), device=device))
 
-    def work(tracked: bool) -> None:
-        tracker = recviz.track(model) if tracked else None
-        for ids in fed:
-            model(ids)
-        if tracker is not None:
-            tracker.detach()  # Counts whatever still waits.
+    def calls(module: nn.Module) -> float:
+        return clock(lambda: deque(map(module, fed), maxlen=0), device) / CALLS
 
-    turns = [[clock(partial(work, tracked), device) for tracked in (False, True)] for _ in range(5)]
-    plain, added = median(t[0] for t in turns), median(t[1] - t[0] for t in turns)
-    alone = median(clock(partial(model, ids), device) for ids in fed)
-    with recviz.track(model):
-        hooked = median(clock(partial(model, ids), device) for ids in fed)
+    def added() -> list[float]:
+        """To each of the first CALLS, of the next, and to the median call."""
+        with recviz.track(model):
+            means = [calls(model) - calls(twin) for _ in range(2)]
+            each = [[clock(partial(m, ids), device) for m in (model, twin)] for ids in fed]
+        tracked, plain = map(median, zip(*each, strict=True))
+        return [*means, tracked - plain]
+
+    first, later, usual = np.median([added() for _ in range(5)], axis=0) * 1e6
     print(
-        f"nn.Embedding of {rows:,} rows, 256 ids: a call takes {plain / CALLS * 1e6:.0f} µs; track "
-        f"adds {added / CALLS * 1e6:.0f} µs, and {(hooked - alone) * 1e6:.0f} µs to the median call"
+        f"nn.Embedding of {rows:,} rows, 256 ids: a call takes {calls(twin) * 1e6:.0f} µs; track "
+        f"adds {first:.0f} µs over the first {CALLS:,}, {later:.0f} µs over the next, and "
+        f"{usual:.0f} µs to the median call"
     )
 
 

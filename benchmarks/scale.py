@@ -1,6 +1,6 @@
-"""How `track` scales with ids, tables, steps, rows and ranks. Run it on an idle machine.
+"""How `track` scales with tables, ids, steps, rows and ranks. Run it on an idle machine.
 
-python benchmarks/scale.py [work] [steps] [billion] [ranks]
+python benchmarks/scale.py [attach] [work] [steps] [billion] [ranks]
 
 The tables here share their weights' memory and only their hooks are run, so only recviz's own work
 is left.
@@ -8,6 +8,7 @@ is left.
 
 from __future__ import annotations
 
+import gc
 import sys
 import tempfile
 import time
@@ -23,9 +24,11 @@ from common import BATCH, DIM, ROWS, TABLES, Meter, Zipf, bytes_held, machine
 from torch import nn
 
 import recviz
-from recviz.capture import _budget, _marks, _recorder
+from recviz.capture import _budget, _state
+from recviz.run._record import Record
 from recviz.run._store import _logs
-from recviz.widgets._frame import encode
+from recviz.widgets._frame import Frames
+from recviz.widgets._source import Fixed
 
 RANKS = 256
 
@@ -41,13 +44,14 @@ class Tables(nn.ModuleList):
                 hook(table, (own, offsets), {})
 
 
-def feed(model: nn.Module, batches: Iterable[Any]) -> tuple[float, int]:
+def feed(model: nn.Module, tracker: recviz.Tracker, batches: Iterable[Any]) -> tuple[float, int]:
     """recviz's CPU seconds, and the number of ids."""
     meter, ids = Meter(), 0
     with meter.on_recviz():
         for batch in batches:
             model(*batch)
             ids += sum(map(len, batch[0]))
+        meter.wrap(tracker._recording.totals)()  # Counts whatever still waits.
     return meter.take(), ids
 
 
@@ -66,7 +70,7 @@ def work() -> None:
     ):
         model, source = Tables(tables, ROWS), Zipf(tables, ROWS, batch)
         with recviz.track(model) as tracker:
-            seconds, ids = feed(model, (source.batch() for _ in range(steps)))
+            seconds, ids = feed(model, tracker, (source.batch() for _ in range(steps)))
             first = first or seconds
             print(
                 f"{name}: {seconds / ids * 1e9:.1f} ns an id, {seconds / first:.1f}x the time; "
@@ -80,7 +84,7 @@ def steps() -> None:
         done = 0
         for count in (1000, 9000, 90_000):
             seconds, _ = feed(
-                model, (([torch.randint(0, 10_000, (256,))], ones) for _ in range(count))
+                model, tracker, (([torch.randint(0, 10_000, (256,))], ones) for _ in range(count))
             )
             done += count
             print(f"to step {done:,}: {seconds / count * 1e6:.0f} µs a step; {held(tracker)}")
@@ -91,14 +95,13 @@ def billion() -> None:
     rows = torch.randint(0, 10**9, (5_020_000,)).unique()[torch.randperm(5_000_000)]
     with recviz.track(model) as tracker:
         seconds, ids = feed(
-            model, (([part], ones) for _ in range(2) for part in rows.split(100_000))
+            model, tracker, (([part], ones) for _ in range(2) for part in rows.split(100_000))
         )
         run = tracker.snapshot()
         right = run.rows("0").filter(count=2).drop_nulls("drift").height
         print(
             f"10^9 rows of 16: {right:,} of 5,000,000 touched rows have the right count and a "
-            f"drift; {seconds / ids * 1e9:.0f} ns an id; {held(tracker)}; a frame is "
-            f"{len(encode(tracker._frame()).data) / 1e3:.0f} KB"
+            f"drift; {seconds / ids * 1e9:.0f} ns an id; {held(tracker)}"
         )
 
 
@@ -108,56 +111,71 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def attach() -> None:
+    def seconds(tables: int) -> float:
+        model, trackers = nn.ModuleList(nn.Embedding(100, 8) for _ in range(tables)), []
+        gc.collect()
+        taken = timed(lambda: trackers.append(recviz.track(model)))
+        trackers[0].detach()
+        return taken
+
+    turns = [(seconds(300), seconds(3000)) for _ in range(5)]
+    few, many = map(median, zip(*turns, strict=True))
+    print(f"attaching to 300 tables: {few:.2f} s; to 3,000: {many:.2f} s, {many / few:.1f}x")
+
+
+def frame(run: recviz.Run) -> bytes:
+    return Frames().make(Fixed(run._record), run._record.summary, [0], ())
+
+
 def ranks() -> None:
     """One real rank's part, written as each rank's: a row range of every table."""
     model, source = Tables(TABLES, ROWS // RANKS), Zipf(TABLES, ROWS // RANKS, BATCH // 8)
     with (
-        mock.patch.object(_recorder, "world", lambda: (0, RANKS)),
         mock.patch.object(_budget, "world", lambda: (0, RANKS)),
-        mock.patch.object(_marks, "world", lambda: (0, RANKS)),
+        mock.patch.object(_state, "world", lambda: (0, RANKS)),
         recviz.track(model) as tracker,
     ):
-        feed(model, (source.batch() for _ in range(100)))
-    part = tracker._part(live=False)
+        feed(model, tracker, (source.batch() for _ in range(100)))
+    part = tracker._recording.part()
     with tempfile.TemporaryDirectory() as folder:
         attempt = Path(folder, _logs.new_attempt(Path(folder)))
         for rank in range(RANKS):
-            own = replace(
-                part,
-                tables=tuple(shifted(table, rank) for table in part.tables),
-                features=tuple(replace(feature, rank=rank) for feature in part.features),
-                ranks=(replace(part.ranks[0], rank=rank),),
+            summary = replace(
+                part.summary,
+                features=tuple(replace(feature, rank=rank) for feature in part.summary.features),
+                ranks=(replace(part.summary.ranks[0], rank=rank),),
             )
+            own = Record.of(summary, (shifted(*part.rows(at), rank) for at in range(TABLES)))
             _logs.write_part(_logs.claim(attempt, rank), own, RANKS, 2.0)
         size = sum(path.stat().st_size for path in attempt.rglob("*.*"))
         runs: list[recviz.Run] = []
         opening = timed(lambda: runs.append(recviz.load(folder)))
-        refresh = median(timed(lambda: encode(recviz.load(folder))) for _ in range(2))
+        refresh = median(timed(lambda: frame(recviz.load(folder))) for _ in range(2))
     print(
         f"{RANKS} ranks, {TABLES} row-wise tables, {runs[0].tables()['touched'].sum():,} touched "
         f"rows, {size / 1e6:.0f} MB: opening {opening:.1f} s, a refresh {refresh:.1f} s"
     )
 
 
-def shifted(table: Any, rank: int) -> Any:
+def shifted(table: Any, lines: Any, rank: int) -> Any:
     first = rank * table.rows
-    moved = {
-        name: getattr(table, name) for name in ("lines", "trail", "trace", "probes", "vectors")
-    }
-    return replace(
+    names = "lookup_sample", "reuse_trace", "row_history", "vectors"
+    moved = {name: getattr(table, name) for name in names}
+    table = replace(
         table,
         rows=table.rows * RANKS,
         replicated=False,
         shards=(replace(table.shards[0], rank=rank, first_row=first),),
-        heat=table.heat.sum(axis=1, keepdims=True) * (torch.arange(128) == first >> 12).numpy(),
-        heat_rows=1 << 12,
+        heat=table.heat.sum(axis=1, keepdims=True) * (torch.arange(123) == first >> 12).numpy(),
         **{name: replace(arrays, row=arrays.row + first) for name, arrays in moved.items()},
     )
+    return table, replace(lines, row=lines.row + first)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(machine())
-    parts = {part.__name__: part for part in (work, steps, billion, ranks)}
+    parts = {part.__name__: part for part in (attach, work, steps, billion, ranks)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -26,6 +27,7 @@ def one_rank(tmp_path_factory):
     rendezvous = tmp_path_factory.mktemp("group") / "store"
     dist.init_process_group("gloo", init_method=rendezvous.as_uri(), rank=0, world_size=1)
     yield
+    gc.collect()  # A group that models still refer to keeps threads, which can abort the exit.
     dist.destroy_process_group()
 
 
@@ -38,7 +40,7 @@ def compiled():
 
 @pytest.fixture(params=["compiled", "numpy"])
 def loops(request, monkeypatch):
-    """Both ways of counting. The second is that of a GPU, and of an install with no compiler."""
+    """Both ways of counting. The second is that of an install with no compiler."""
     if request.param == "compiled":
         request.getfixturevalue("compiled")
     else:

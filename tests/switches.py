@@ -4,6 +4,7 @@ Nothing of recviz is imported until it is asked for, so that test_gpu.py needs n
 """
 
 import signal
+import threading
 from pkgutil import resolve_name
 
 _FAULTS = {
@@ -11,6 +12,13 @@ _FAULTS = {
     "counting": "recviz.count._counter.Counter.count",
     "drift": "recviz.capture._starts._read",
     "delta": "recviz.deltas._windows.IdWindow.add",
+    "frame": "recviz.widgets._frame._pack",
+}
+_CALLS = {
+    "look": "recviz.widgets._follow.locate",
+    "load": "recviz.widgets._follow.read_record",
+    "round of dedup": "recviz.sparse._equal._first_alike",
+    "weights": "recviz.capture._starts._read",
 }
 
 
@@ -28,7 +36,7 @@ def never_copy_tables(monkeypatch):
 
 
 def plant_fault(monkeypatch, place):
-    """Fail in `track`'s "hook", "counting" or "drift", or in a "delta" tracker's recording."""
+    """Fail in `track`'s "hook", "counting", "drift" or "frame", or in a "delta" tracker."""
 
     def broken(*args, **options):
         raise ZeroDivisionError("planted")
@@ -66,6 +74,36 @@ def write_log_nonstop(monkeypatch):
     monkeypatch.setattr("recviz.capture._writer._REST", 0)
 
 
+def never_pause(monkeypatch):
+    """No gap between steps counts as a pause in training, however busy the machine."""
+    monkeypatch.setattr("recviz.capture._recorder._PAUSE", float("inf"))
+
+
+def hurry_followers(monkeypatch):
+    monkeypatch.setattr("recviz.widgets._follow._SOON", 0.02)
+    monkeypatch.setattr("recviz.widgets._follow._LATER", 0.02)
+
+
+def followed_folders():
+    return sorted(path.name for path in resolve_name("recviz.widgets._follow._followers"))
+
+
+def lose_patience_with_ranks(monkeypatch):
+    """Every rank that is still running counts as stale."""
+    monkeypatch.setattr("recviz.run._store._logs._STALE_SECONDS", -1e6)
+
+
+def before_counting(monkeypatch, action):
+    """Call `action(ids)` with the number of ids, whenever some are about to be counted."""
+    real = resolve_name(_FAULTS["counting"])
+
+    def count(self, ids, pieces):
+        action(int((pieces[:, 2] - pieces[:, 1]).sum()))
+        real(self, ids, pieces)
+
+    monkeypatch.setattr(_FAULTS["counting"], count)
+
+
 def shorten_delta_queue(monkeypatch):
     """A delta tracker merges the ids that wait after every few hundred."""
     monkeypatch.setattr("recviz.deltas._windows._QUEUE_BYTES", 5000)
@@ -91,9 +129,13 @@ def weaken_bag_hash(monkeypatch, mask):
     monkeypatch.setattr("recviz.sparse._equal._mix", lambda x: x.bitwise_and_(mask))
 
 
-def count_dedup_rounds(monkeypatch):
-    """A list that gains an entry for each round of comparing bags."""
-    name, rounds = "recviz.sparse._equal._first_alike", []
-    real = resolve_name(name)
-    monkeypatch.setattr(name, lambda labels: rounds.append(1) or real(labels))
-    return rounds
+def note_calls(monkeypatch, what):
+    """A list that gains the calling thread at each of `_CALLS[what]`."""
+    real, threads = resolve_name(_CALLS[what]), []
+
+    def noting(*args):
+        threads.append(threading.current_thread())
+        return real(*args)
+
+    monkeypatch.setattr(_CALLS[what], noting)
+    return threads

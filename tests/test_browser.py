@@ -54,6 +54,15 @@ with recviz.track(many) as tracker:
     many["t3"].weight.data[5] = float("nan")
 tracker.show()
 """
+WIDE = """
+import pathlib, time, torch, recviz
+model = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(1000, 2) for i in range(260)})
+recviz.track(model).show()
+while not pathlib.Path("chosen").exists():
+    for index, table in enumerate(model.values()):
+        table(torch.arange(index, index + 100))
+    time.sleep(0.05)
+"""
 DRILL = f"""
 import pathlib, time, recviz, torch
 from torch.nn import Embedding, ModuleDict
@@ -228,7 +237,7 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
     page.close()
 
 
-def test_two_hundred_tables_sharpen_and_survive_a_reload(open_notebook):
+def test_two_hundred_tables_survive_a_reload(open_notebook):
     lab = open_notebook("many", MANY)
     page = lab.page
     lab.command("notebook:run-all-cells")
@@ -245,6 +254,24 @@ def test_two_hundred_tables_sharpen_and_survive_a_reload(open_notebook):
     page.reload()
     lab.until_heatmap(100)
     assert page.locator(".rv-overview tbody tr").count() == 200
+    assert lab.problems == []
+    page.close()
+
+
+def test_any_of_260_tables_can_be_chosen_and_stays_live_while_the_cell_runs(open_notebook):
+    from playwright.sync_api import expect
+
+    lab = open_notebook("wide", WIDE)
+    page, first = lab.page, lab.page.locator(".rv-hottest tbody tr").first.locator("td")
+    lab.command("notebook:run-all-cells")
+    for index in (250, 140):
+        page.locator(".recviz select").select_option(f"t{index}")
+        first.first.filter(has_text=str(index)).wait_for()
+        assert page.locator(".rv-hottest tbody tr").count() == 50
+        for _ in range(2):
+            expect(first.nth(1)).not_to_have_text(first.nth(1).text_content(), timeout=20_000)
+    assert lab.busy() and page.locator(".rv-status").text_content() == "live"
+    (lab.folder / "chosen").touch()
     assert lab.problems == []
     page.close()
 

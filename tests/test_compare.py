@@ -5,7 +5,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import simulated
-import switches
 import torch
 from torch import nn
 
@@ -134,8 +133,9 @@ def test_tables_pair_only_when_it_is_clear_or_given():
         ours.compare("runs/today")
 
 
-def test_a_sampled_run_is_compared_on_its_sample_and_says_so():
-    fed = [torch.randint(0, 100_000, (30, 3000)) for _ in range(2)]
+@pytest.mark.parametrize(("hot", "error"), [(20, 0), (4096, 0.05)])
+def test_a_sampled_run_is_compared_on_its_heavy_rows_and_its_sample(hot, error):
+    fed = [(torch.rand(30, 3000) ** power * 100_000).long() for power in (8, 4)]
     runs = []
     for batches, memory in zip(fed, ("500KB", "1GB"), strict=True):
         model = nn.Embedding(100_000, 8)
@@ -143,12 +143,12 @@ def test_a_sampled_run_is_compared_on_its_sample_and_says_so():
             for ids in batches:
                 model(ids)
         runs.append(tracker.snapshot())
-    share = runs[0].tables()["row_sample"].item()
-    a, b = (Counter(ids[switches.in_row_sample(ids, share)].tolist()) for ids in fed)
-    comparison = runs[0].compare(runs[1], hot=4096)
+    wanted = overlaps(*(Counter(ids.flatten().tolist()) for ids in fed), hot)
+    comparison = runs[0].compare(runs[1], hot=hot)
     line = comparison.tables().row(0, named=True)
-    assert share < 1 and not line["exact"]
-    assert_has(line, overlaps(a, b, int(4096 * share)))
+    assert runs[0].tables()["row_sample"].item() < 1 and not line["exact"]
+    assert line["hot_overlap"] == pytest.approx(wanted["hot_overlap"], abs=error)
+    assert {name: line[name] for name in wanted} == pytest.approx(wanted, abs=0.05)
     assert "estimates" in comparison.plot().layout.title.text
 
 

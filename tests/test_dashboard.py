@@ -1,91 +1,32 @@
 """What the dashboard sends, and when, from a real IPython shell whose messages are recorded."""
 
 import gc
-import json
-import sys
 import threading
-import time
 import weakref
-import zlib
-from types import SimpleNamespace
 
-import comm
 import numpy as np
 import pytest
+import switches
 import torch
-from IPython.core.interactiveshell import InteractiveShell
+from shell import eventually, frame_of, notebook, views  # noqa: F401 (a fixture)
 from torch import nn
-from traitlets.config import Config
 
 import recviz
-from recviz import _pace
-from recviz.widgets import _feed, _frame
 
-SETUP = """
-import recviz, torch
-model = torch.nn.Embedding(10, 4)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+# ruff: noqa: F811
+MANY = """
+tracker.detach()
+model = torch.nn.ModuleList(torch.nn.Embedding(5000, 2) for _ in range(260))
+ids = torch.arange(400) ** 2 // 40
 
 def train(steps):
     for _ in range(steps):
-        optimizer.zero_grad()
-        model(torch.tensor([3])).sum().backward()
-        optimizer.step()
+        for table in model:
+            table(ids)
+        model[200].weight.data[0, 0] += 1
 
 tracker = recviz.track(model)
 """
-
-
-def decode(data):
-    raw = zlib.decompress(data)
-    end = 4 + int.from_bytes(raw[:4], "little")
-
-    def counts(value):
-        if "$counts" not in value:
-            return value
-        offset, length, depth = value["$counts"]
-        planes = raw[end + offset : end + offset + length * depth]
-        return [int.from_bytes(planes[i::length], "little") for i in range(length)]
-
-    return json.loads(raw[4:end], object_hook=counts, parse_constant=pytest.fail)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-@pytest.fixture
-def notebook(tmp_path, monkeypatch):
-    """`frames` and `outputs` are what a browser would have received."""
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"hist_file": ":memory:"}}))
-    shell.kernel = object()
-    shell.display_formatter.active_types = shell.display_formatter.format_types
-    shell.display_formatter.ipython_display_formatter.enabled = True
-    seen = SimpleNamespace(shell=shell, frames=[], times=[], outputs=[], status=None)
-
-    class Recorder(comm.DummyComm):
-        def publish_msg(self, msg_type, data=None, metadata=None, buffers=None, **keys):
-            seen.status = data.get("state", {}).get("status", seen.status)
-            if msg_type == "comm_msg" and data.get("buffer_paths") == [["frame"]]:
-                seen.times.append(time.monotonic())
-                seen.frames.append(decode(buffers[0]))
-
-    monkeypatch.setattr(comm, "create_comm", Recorder)
-    monkeypatch.setattr(shell.display_pub, "publish", lambda **output: seen.outputs.append(output))
-    seen.run = lambda cell: shell.run_cell(cell, store_history=True)
-    seen.run(SETUP).raise_error()
-    yield seen
-    seen.run("tracker.detach()")
-    InteractiveShell.clear_instance()
-
-
-def views(notebook):
-    return sum("application/vnd.jupyter.widget-view+json" in o["data"] for o in notebook.outputs)
 
 
 def latest(notebook):
@@ -149,29 +90,32 @@ def test_showing_again_adds_no_work_and_detaching_leaves_nothing(notebook):
     for _ in range(5):
         notebook.run("tracker.show()")
     assert (len(handlers), len(notebook.frames)) == (before + 1, 1)
-    feed = weakref.ref(_feed._feeds[notebook.shell.user_ns["tracker"]])
     notebook.run("train(3)\ntracker.detach()")
-    assert (len(handlers), latest(notebook), notebook.status) == (before, (3, 3), "stopped")
+    assert (len(handlers), latest(notebook), notebook.state["status"]) == (
+        before,
+        (3, 3),
+        "stopped",
+    )
     eventually(lambda: set(threading.enumerate()) <= threads)
-    gc.collect()
-    assert feed() is None
 
 
 def test_a_dashboard_does_not_keep_a_forgotten_model(notebook):
     notebook.run("m = torch.nn.Embedding(4, 2)\nrecviz.track(m).show()\nm(torch.tensor([1]));")
     model = weakref.ref(notebook.shell.user_ns.pop("m"))
-    eventually(lambda: gc.collect() >= 0 and model() is None and notebook.status == "stopped")
+    eventually(
+        lambda: gc.collect() >= 0 and model() is None and notebook.state["status"] == "stopped"
+    )
     assert notebook.frames[-1]["steps"] == 1
 
 
 def test_a_fault_in_drawing_spares_training_and_shows(notebook, monkeypatch):
     notebook.run("tracker.show()")
-    with monkeypatch.context() as patch, pytest.warns(recviz.RecvizWarning, match="no ink"):
-        patch.setattr(_frame, "_pack", lambda content: (_ for _ in ()).throw(OSError("no ink")))
+    with monkeypatch.context() as patch, pytest.warns(recviz.RecvizWarning, match="planted"):
+        switches.plant_fault(patch, "frame")
         notebook.run("train(3)").raise_error()
     notebook.run("train(1)")
     assert latest(notebook) == (4, 4)
-    assert "no ink" in " ".join(notebook.frames[-1]["notes"])
+    assert "planted" in " ".join(notebook.frames[-1]["notes"])
 
 
 def test_outside_jupyter_show_prints_the_summary(capsys):
@@ -183,16 +127,33 @@ def test_outside_jupyter_show_prints_the_summary(capsys):
         recviz.show(nn.Embedding(3, 2))
 
 
-@pytest.mark.parametrize("cost", [0.001, 0.05, 0.5, 5.0])
-def test_pace_spends_one_percent_of_a_long_run(cost):
-    pace, starts, hours = _pace.Pace(0.0), [], 8 * 3600
-    while (start := pace.due()) < hours:
-        starts.append(start)
-        pace.spend(start, start + cost)
-    assert np.diff(starts).min() >= 0.25
-    assert len(starts) * cost / hours == pytest.approx(min(0.01, cost / (cost + 0.25)), rel=0.05)
-    # The opening credit makes the first seconds as live as they can be.
-    assert cost > 1 or starts[4] == pytest.approx(0.25 + 4 * (cost + 0.25))
+def test_the_chosen_one_of_260_tables_is_live_at_full_detail_while_the_cell_runs(notebook):
+    def charted():
+        details = (frame["tables"][200].get("detail") for frame in notebook.frames)
+        return list({detail["steps"]: detail for detail in details if detail}.values())
+
+    notebook.run(MANY + "tracker.show()").raise_error()
+    notebook.send({"look": 200, "view": "a", "serial": 1})
+    notebook.shell.user_ns["charted"] = charted
+    notebook.run("while len(charted()) < 5: train(1)").raise_error()
+    for detail in (detail for detail in charted() if detail["steps"]):
+        steps = detail["steps"]
+        assert sum(detail["row"]["lookups"]) == detail["lookups"] == 400 * steps
+        assert len(detail["row"]["rowEdges"]) == 80 and len(detail["hottest"]["row"]) == 50
+        # Row 0 is 7 of each step's ids, and moves by 1.
+        first = {name: column[0] for name, column in detail["hottest"].items()}
+        assert first == dict(row=0, lookups=7 * steps, drift=steps, first=0, last=steps - 1)
+    assert max(frame["bytes"] for frame in notebook.frames) < 300_000
+
+
+def test_while_the_cell_runs_only_its_thread_reads_weights(notebook, monkeypatch):
+    notebook.run("tracker.show()")
+    switches.never_pause(monkeypatch)
+    threads = switches.note_calls(monkeypatch, "weights")
+    notebook.shell.user_ns["frames"] = notebook.frames
+    notebook.run("while len(frames) < 5: train(1)").raise_error()
+    assert set(threads) == {threading.current_thread()}
+    assert len({frame["tables"][0]["driftMax"] for frame in notebook.frames}) >= 3
 
 
 @pytest.fixture(scope="module")
@@ -210,22 +171,25 @@ def crowd():
     return tracker.snapshot()
 
 
-def test_two_hundred_tables_fit_one_frame_with_every_count(crowd):
-    data, reduced = _frame.encode(crowd, focus=7)
-    assert reduced and len(data) < 300_000
-    frame = decode(data)
-    assert len(frame["tables"]) == len(frame["features"]) == 200
-    for table in frame["tables"]:
+def test_any_of_two_hundred_tables_comes_in_one_frame_with_every_count(notebook, crowd):
+    recviz.show(crowd)
+    for serial, index in enumerate((199, 7, 0)):
+        notebook.send({"look": index, "view": "a", "serial": serial})
+        frame = notebook.frames[-1]
+        assert frame["bytes"] < 300_000 and len(frame["tables"]) == len(frame["features"]) == 200
+        table = frame["tables"][index]
         assert sum(table["detail"]["row"]["lookups"]) == table["lookups"] == 40 * 500
-        assert len(table["detail"]["hottest"]["row"]) >= (50 if table["name"] == "t7" else 5)
-    assert set(frame["tables"][0]["detail"]["moved"]["drift"][:2]) == {"nan", "inf"}
+        assert len(table["detail"]["hottest"]["row"]) == 50
+    assert set(table["detail"]["moved"]["drift"][:2]) == {"nan", "inf"}
 
 
-def test_when_details_cannot_fit_the_lines_and_the_focus_remain(crowd):
-    data, _ = _frame.encode(crowd, focus=199, most_bytes=60_000)
-    tables = decode(data)["tables"]
-    assert len(data) <= 60_000 and len(tables) == 200
-    assert tables[199]["full"] and tables[198]["detail"] is None
+def test_a_look_that_is_malformed_or_late_changes_nothing(notebook, crowd):
+    recviz.show(crowd)
+    notebook.send({"look": 150, "view": "a", "serial": 5})
+    before = len(notebook.frames)
+    for look, serial in ((200, 6), (-1, 7), ("3", 8), (160, None), (160, 4)):
+        notebook.send({"look": look, "view": "a", "serial": serial})
+    assert len(notebook.frames) == before and "detail" in notebook.frames[-1]["tables"][150]
 
 
 def test_large_counts_and_long_bags_stay_exact_and_small():
@@ -233,8 +197,8 @@ def test_large_counts_and_long_bags_stay_exact_and_small():
     lengths = torch.arange(1500)
     with recviz.track(bag) as tracker:
         bag(torch.zeros(int(lengths.sum()), dtype=torch.long), lengths.cumsum(0) - lengths)
-    frame = decode(_frame.encode(tracker.snapshot()).data)
+    frame = frame_of(tracker.snapshot())
     assert frame["tables"][0]["detail"]["row"]["lookups"] == [1500 * 1499 // 2, 0, 0, 0]
-    bars = frame["features"][0]["detail"]["lengths"]
+    bars = frame["tables"][0]["detail"]["features"][0]["lengths"]
     assert len(bars["count"]) <= 64
     assert sum(bars["count"]) == 1500 and bars["high"][-1] == 1499

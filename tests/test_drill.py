@@ -1,17 +1,18 @@
 """Selections, searches and the frame's insights, against plain Python over the ids given."""
 
-import json
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
 import pytest
+import switches
 import torch
-from test_dashboard import decode, notebook  # noqa: F401 (a fixture)
+from shell import frame_of, notebook  # noqa: F401 (a fixture)
 from torch import nn
 
 import recviz
-from recviz.widgets import _frame, _insights
 
 ROWS = 6000
 STEPS = [np.random.default_rng(step).integers(0, 500 * step + 500, 800) for step in range(10)]
@@ -28,11 +29,7 @@ class Browser:
             model(torch.from_numpy(ids))
         model.weight.data[:, 0] += torch.arange(ROWS)
         self.dashboard = self.tracker.show()
-        self.widget, self.serial, self.answers = self.dashboard._outputs.widget, 0, []
-        self.widget.send = self.answers.append
-
-    def send(self, message):
-        self.widget._answer(self.widget, message, [])
+        self.send, self.answers, self.serial = shell.send, shell.answers, 0
 
     def select(self, **choice):
         self.serial += 1
@@ -41,12 +38,12 @@ class Browser:
 
     def ask(self, **question):
         self.send({"ask": "a", "table": 0, **question})
-        return json.loads(json.dumps(self.answers.pop(), allow_nan=False))
+        return self.answers.pop()
 
 
 @pytest.fixture
 def browser(notebook):  # noqa: F811
-    browser = Browser(notebook.shell)
+    browser = Browser(notebook)
     yield browser
     browser.tracker.detach()
 
@@ -87,7 +84,7 @@ def test_malformed_and_late_messages_change_nothing(browser):
         browser.send(message)
     assert browser.dashboard.selection["row"].to_list() == chosen
     assert "failure" in browser.ask(table=7)
-    assert browser.ask(row=ROWS, choice="x").keys() == {"answer", "steps", "all"}
+    assert browser.ask(row=ROWS, choice="x").keys() == {"answer", "steps"}
 
 
 def test_a_selection_follows_training_and_outlasts_the_tracker(browser):
@@ -105,27 +102,23 @@ def test_findings_reach_the_frame_and_the_summary():
     with recviz.track(model) as tracker:
         for table in model.values():
             table(torch.tensor([1]))
-        assert decode(_frame.encode(tracker.snapshot()).data)["findings"]["lines"] == []
+        assert frame_of(tracker.snapshot())["findings"]["lines"] == []
         for table in list(model.values())[1:]:
             table.weight.data[1] = torch.nan
-    strip = decode(_frame.encode(tracker.snapshot()).data)["findings"]
+    strip = frame_of(tracker.snapshot())["findings"]
     assert strip["counts"] == {"error": 69}
     assert [line["table"] for line in strip["lines"]] == list(range(1, 61))
     assert "Error: 't1' has 1 row with NaN" in repr(tracker) and "64 more" in repr(tracker)
 
 
-def test_cache_curves_lag_only_while_the_run_moves():
-    model, curves = nn.Embedding(4, 2), _insights.Curves()
-    tracker = recviz.track(model)
-
-    def best_rate(steps, moving):
-        for _ in range(steps):
-            model(torch.arange(4))
-        curves.moving = moving
-        frame = decode(_frame.encode(tracker.snapshot(), curves=curves).data)
-        return frame["tables"][0]["detail"]["cache"]["hitRate"][-1]
-
-    assert [best_rate(4, True), best_rate(1, True), best_rate(0, False)] == [0.75, 0.75, 0.8]
-    assert best_rate(5, True) == 0.9
-    tracker.reset()
-    assert best_rate(2, True) == 0.5
+def test_a_question_from_another_thread_is_answered_between_steps(browser, monkeypatch):
+    switches.never_pause(monkeypatch)
+    threads = switches.note_calls(monkeypatch, "weights")
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(browser.ask, choice={"table": 0, "row": [0, ROWS]}, row=5999)
+        while not asked.done():
+            browser.model(torch.tensor([5999]))
+    answer = asked.result()
+    assert answer["total"] == len(COUNTS) + (answer["steps"] > 10)
+    assert answer["line"]["lookups"] == [answer["steps"] - 10]
+    assert set(threads) == {threading.current_thread()}

@@ -1,6 +1,7 @@
 """A lookup travels one way, from capture to widget, and so do imports."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,39 +11,61 @@ import pytest
 import recviz
 
 PACKAGE = Path(recviz.__file__).parent
-TORCH = ("torch", "torchrec", "fbgemm_gpu", "recviz.capture", "recviz.sparse", "recviz.deploy")
-DISPLAY = ("plotly", "ipywidgets", "anywidget", "IPython", "recviz.plots", "recviz.widgets")
-FORBIDDEN = {
-    "capture": (*DISPLAY, "polars", "recviz.sparse", "recviz.deploy"),
-    "run": (*TORCH, *DISPLAY),
-    "plots": (*TORCH, "recviz.widgets"),
-    "widgets": TORCH,
-    "sparse": (*DISPLAY, "recviz.capture", "recviz.deploy"),
-    "deploy": DISPLAY,
+TORCH = ("torch", "torchrec", "fbgemm_gpu")
+DISPLAY = ("plotly", "PIL", "ipywidgets", "anywidget", "IPython")
+# The parts that each part may import, and the libraries that it may not.
+LAYERS = {
+    "count": ((), (*TORCH, *DISPLAY, "polars")),
+    "model": (("count",), (*DISPLAY, "polars")),
+    "capture": (("count", "model", "run"), (*DISPLAY, "polars")),
+    "deltas": (("count", "model"), (*DISPLAY, "polars")),
+    "run": (("count",), (*TORCH, *DISPLAY)),
+    "plots": (("count", "run"), TORCH),
+    "widgets": (("count", "run", "plots"), TORCH),
+    "sparse": ((), DISPLAY),
+    "deploy": (("model", "deltas", "run", "sparse"), DISPLAY),
 }
 
 
-def imported_on_load(path):
-    for node in ast.parse(path.read_text()).body:
+def imported(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", FORBIDDEN)
+@pytest.mark.parametrize("part", LAYERS)
 def test_import_directions(part):
+    below, libraries = LAYERS[part]
+    others = [f"recviz.{other}" for other in LAYERS if other not in (part, *below)]
+    forbidden = tuple(f"{name}." for name in (*others, *libraries))
     imports = [
         (path.name, name)
         for path in (PACKAGE / part).rglob("*.py")
-        for name in imported_on_load(path)
+        for name in imported(ast.parse(path.read_text()).body)
     ]
     assert imports
-    assert [
-        entry
-        for entry in imports
-        if f"{entry[1]}.".startswith(tuple(f"{f}." for f in FORBIDDEN[part]))
-    ] == []
+    assert [entry for entry in imports if f"{entry[1]}.".startswith(forbidden)] == []
+
+
+def test_no_files_import_each_other_in_a_circle_even_inside_functions():
+    files = {
+        ".".join(("recviz", *path.relative_to(PACKAGE).with_suffix("").parts)): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    files = {name.removesuffix(".__init__"): path for name, path in files.items()}
+    needs = {}
+    for name, path in files.items():
+        names = imported(ast.walk(ast.parse(path.read_text())))
+        needs[name] = {own if own in files else own.rpartition(".")[0] for own in names} - {name}
+    assert "recviz.count._summary" in needs["recviz.widgets._frame"]
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_counting_loads_no_torch():
+    script = "import sys, recviz.count._counter, recviz.count._features; print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
 def test_recording_a_plain_model_loads_only_torch_and_numpy():

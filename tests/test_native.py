@@ -1,23 +1,21 @@
-"""The compiled loops, against plain loops and against their twins in torch."""
+"""The compiled loops, against plain loops and against the fallback in numpy."""
 
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+import switches
 import torch
 import zoo
 from torch import nn
 
 import recviz
 from recviz import _native
-from recviz._hashing import in_sample
-from recviz._reuse import previous_of, reuse_distances
-from recviz.capture._arrays import take_rows, where_sampled
-from recviz.capture._budget import Budget
+from recviz.count._reuse import previous_of, reuse_distances
+from recviz.model._tensors import take_rows
 
 pytestmark = pytest.mark.filterwarnings("error::recviz.RecvizWarning")
 
@@ -48,19 +46,18 @@ def record(seed):
             offsets = torch.from_numpy(np.sort([0, *rng.integers(0, len(ids) + 1, 900)]))
             weights = torch.from_numpy(rng.integers(1, 3, len(ids))).float() if seed > 2 else None
             model.train(rng.random() < 0.7)(ids, offsets, weights)
-    run = asdict(tracker.snapshot()._record)
-    probes = run["tables"][0]["probes"]
-    order = np.lexsort([probes["row"], probes["kind"], probes["step"]])
-    probes.update({name: column[order] for name, column in probes.items()})
-    return run
+    run = tracker.snapshot()
+    (table,) = run.tables().filter("exact")["table"]
+    assert run.rows(table)["eval_count"].sum()
+    frames = run.tables(), run.features(), run.drift(), run.rows(table), run.history(table)
+    return [frame.rows() for frame in frames], run.plot.heatmap().to_json()
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_both_paths_record_the_same_run(seed, compiled, monkeypatch):
     ours = record(seed)
-    monkeypatch.setattr(_native, "built", False)
-    assert ours["tables"][0]["eval_lookups"] and ours["tables"][0]["row_sample"] == 1
-    np.testing.assert_equal(ours, record(seed))
+    switches.without_compiled_loops(monkeypatch)
+    assert ours == record(seed)
 
 
 @pytest.mark.parametrize("every", [1, 200])
@@ -82,12 +79,6 @@ def test_reuse_distances_equal_a_stack(size, rows, every, loops):
     )
 
 
-@pytest.mark.parametrize("level", [0, 1, 7])
-def test_the_sample_is_that_of_the_saved_format(level, compiled):
-    rows = torch.randint(0, 2**62, (5000,))
-    assert where_sampled(rows, level).tolist() == np.flatnonzero(in_sample(rows, level)).tolist()
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
 def test_rows_are_read_from_any_layout(dtype, loops):
     whole = torch.randint(0, 200, (300, 70)).to(dtype)
@@ -102,7 +93,7 @@ def test_rows_are_read_from_any_layout(dtype, loops):
 
 @pytest.mark.parametrize("mode", [None, "id_only", "embedding", "momentum_last"])
 def test_inputs_and_weights_can_still_be_resized(mode, loops, monkeypatch):
-    monkeypatch.setattr(Budget, "plan_copies", lambda self, sizes: set())
+    switches.never_copy_tables(monkeypatch)
     case = zoo.build("kernel-fused")
     tracker = recviz.ModelDeltaTracker(case.model, mode=mode) if mode else recviz.track(case.model)
     for batch in zoo.batches(3):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from test_dashboard import notebook  # noqa: F401 (a fixture)
+from shell import notebook  # noqa: F401 (a fixture)
 from torch import nn
 
 import recviz

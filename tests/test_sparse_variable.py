@@ -88,7 +88,7 @@ def any_hash(request, monkeypatch):
 
 @pytest.fixture
 def rounds(monkeypatch):
-    return switches.count_dedup_rounds(monkeypatch)
+    return switches.note_calls(monkeypatch, "round of dedup")
 
 
 @pytest.mark.usefixtures("any_hash")

@@ -212,7 +212,7 @@ def test_what_is_no_run(tmp_path):
         recviz.load(__file__)
 
 
-@pytest.mark.parametrize("name", ["run-v1", "log-v1"])
+@pytest.mark.parametrize("name", ["run-v1", "log-v1", "run-v2", "log-v2"])
 def test_the_frozen_samples_open(name):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
     run = recviz.load(SAMPLES / name)
@@ -228,6 +228,20 @@ def test_the_frozen_samples_open(name):
     assert run.history("item", "tea").rows() == [(1, 0, 1, 5), (1, 1, 2, 10)]
     assert run.ranks().rows() == [(0, 2, "finished", 3)]
     assert np.nansum(run.plot.heatmap("item").data[0].customdata[..., 0]) == 3
+
+
+def test_the_frozen_samples_of_sampled_runs_open():
+    """Rows 0 to 2,999 once each, and from step 3 to 5, row 999,999 a hundred times a step."""
+    old, new = (recviz.load(SAMPLES / f"run-v{version}-sampled") for version in (1, 2))
+    columns = "lookups", "touched", "row_sample", "exact"
+    assert old.tables().select(columns).row(0) == (3300, 3092, 0.25, False)
+    assert new.tables().select(columns).row(0) == (3300, 3144, 0.125, False)
+    assert old.rows("item").select("count", "count_from", "drift_from").unique().rows() == [
+        (1, None, None)
+    ]
+    assert (old.rows("item").height, new.rows("item").height) == (773, 623)
+    assert new.rows("item").row(-1) == (999_999, 300, 0, 3, 5, 2.0, None, 3, 4)
+    assert [run.drift()["max"][-1] for run in (old, new)] == [1, 2]
 
 
 @pytest.fixture

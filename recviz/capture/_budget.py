@@ -42,7 +42,8 @@ class Budget:
         # The ranks that share a table's lookups share its sample, which bounds the merged run.
         if table.held < table.rows or table.is_replica:
             trace = min(trace, max(trace // world()[1], 8192))
-        rows = _CHECKPOINT_VALUES // len(self._tables) // max(table.dim, 1)
+        values = min(_CHECKPOINT_VALUES, self._limit // 128)
+        rows = values // len(self._tables) // max(table.dim, 1)
         sizes = min(max(rows, 512), 4096), max(trace, 256)
         return Shape(table.rows, table.first_row, table.held, watched, *sizes)
 

@@ -69,8 +69,8 @@ def _read(given: Any, table: Table, memory: int) -> Labels:
         )
     if count > fitting:
         raise ValueError(
-            f"{what} are more than the {fitting:,} that fit in `memory`. Label only the rows that "
-            "matter, with a dict of row to name, or raise `memory`."
+            f"{what} are more than {fitting:,}. Give `labels` only the rows that matter, as a dict "
+            f"of row to name, or make `memory` {_LABEL_BYTES} bytes for each label."
         )
     listed, names = _pairs(given, what)
     rows = np.array(listed, dtype=None if listed else np.int64)

@@ -17,6 +17,7 @@ from recviz.capture._one_rank import lines_alone, summary_alone, table_alone
 from recviz.capture._recorder import Recorder
 from recviz.capture._state import Readings, State
 from recviz.capture._tracked import TrackedTable
+from recviz.count._notes import sampling_notes
 from recviz.count._summary import RankState, RowLines, Summary, TableSummary, find_row
 from recviz.run._record import Record, with_all_rows
 
@@ -86,13 +87,14 @@ class Recording(Recorder):
             state.flush(wait=True)
 
     def _summary(self, state: State, tables: tuple[TableSummary, ...], steps: int) -> Summary:
+        totals = [(tracked.totals(), tracked.drift_halvings) for tracked in state.tables]
         return Summary(
             steps,
-            tuple(tracked.totals() for tracked in state.tables),
+            tuple(table for table, _ in totals),
             tables,
             state.features(),
             (RankState(self._rank, steps, "running"),),
-            (*state.notes, *self._notes, *state.sampling_notes()),
+            (*state.notes, *self._notes, *sampling_notes(totals)),
         )
 
     def _for_users(self, part: Summary) -> Summary:

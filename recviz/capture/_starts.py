@@ -111,8 +111,8 @@ class TableStarts:
         and the heavy rows are kept, and hooks need not look at its ids any more.
         """
         table = self.table
-        device = table.parts()[0].device
-        if device.type == "meta":
+        weights = table.parts()[0]
+        if weights.is_meta:
             return
         if self._copies:
             self._copy, self.needs_ids = self._copy_all(), False
@@ -123,12 +123,12 @@ class TableStarts:
         while table.held >> halvings > SPARED and store.bytes_at(table.held >> halvings) > share:
             halvings += 1
         costly = store.bytes_at(table.held) > _COSTLY_BYTES and halvings <= _DENSE_HALVINGS
-        if (costly or device.type != "cpu") and self._whole_sample is None:
+        if (costly or not weights.is_cpu) and self._whole_sample is None:
             for start in range(0, table.held, BLOCK):
                 rows = np.arange(start, min(start + BLOCK, table.held))
                 first.claim_all(rows[in_sample(rows, halvings)])
             self._whole_sample, self.most_bytes = halvings, store.nbytes + share
-        if device.type != "cpu":
+        if not weights.is_cpu:
             self.thin(first.store.records["row"].copy())
         elif costly:
             store.reserve(max(store.capacity_for(_FIRST_ROWS), store.capacity))

@@ -277,27 +277,6 @@ class State:
         pairs = zip(self._feature_index, self._features.summaries(self.rank[0]), strict=True)
         return tuple(own for (source, _), own in pairs if own.strides or not source.covered_by)
 
-    def sampling_notes(self) -> list[str]:
-        sampled = {
-            "Counts are kept": [(t, t.counts.store) for t in self.tables],
-            "Drift is measured": [(t, t.starts.first.store) for t in self.tables if t.starts.first],
-        }
-        notes = []
-        for what, stores in sampled.items():
-            if thinned := {t.table.name: (s.halvings, s.size) for t, s in stores if s.halvings}:
-                shares, sizes = zip(*thinned.values(), strict=True)
-                share, size = _span([1 << n for n in shares]), _span(sizes)
-                notes.append(
-                    f"{what} for the heavy and watched rows of {listing(thinned)}, and for a "
-                    f"uniform sample of 1 in {share} of the others: {size} rows"
-                    f"{' a table' * (len(thinned) > 1)}. Raise `memory` to cover them all."
-                )
-        return notes
-
-
-def _span(numbers: Sequence[int]) -> str:
-    return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)}))
-
 
 def _local(table: Table, rows: np.ndarray) -> np.ndarray:
     local = rows - table.first_row

@@ -15,6 +15,7 @@ from recviz.count._hashing import in_sample
 from recviz.count._summary import (
     FOLLOWED,
     HEAVY,
+    LEAST_HEAVY,
     TYPICAL,
     UNTOUCHED,
     DriftPoint,
@@ -112,6 +113,10 @@ class TrackedTable:
         self._spaced_start: np.ndarray | None = None
         self._unsettled: tuple[Seen, _Progress, int] | None = None
 
+    @property
+    def drift_halvings(self) -> int:
+        return int(max(self.counts.store.halvings, self.starts.halvings))
+
     def choose(self) -> Choice:
         counts, heavy = self.counts, self.counts.hottest(HEAVY)
         named = counts.row_sample.items, heavy, counts.shape.watched, self._spaced
@@ -140,6 +145,8 @@ class TrackedTable:
         held, start, late = self.starts.get(rows)
         drift, drift_from = lines.drift.copy(), lines.drift_from.copy()
         drift[held], drift_from[held] = distances(now if held.all() else now[held], start), late
+        # A row that came among the hottest by chance would only have a part of its drift.
+        held &= (drift_from < 0) | (lines.lookups >= LEAST_HEAVY)
         typical = held & (lines.lookups > 0) & in_sample(rows, halvings)
         return replace(lines, drift=drift, drift_from=drift_from, measured=held, typical=typical)
 
@@ -255,8 +262,7 @@ class TrackedTable:
 
         It reads weights, so it is for the training thread, or for the user who asks.
         """
-        lines, non_finite = self.counts.all_lines(), 0
-        halvings = max(self.counts.store.halvings, self.starts.halvings)
+        lines, non_finite, halvings = self.counts.all_lines(), 0, self.drift_halvings
         names = ("drift", "drift_from", "measured", "typical")
         lines = replace(lines, **{name: getattr(lines, name).copy() for name in names})
         block = max(1, BLOCK // max(1, self.table.dim))

@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from recviz.count._notes import OPENINGS, sampling_notes
 from recviz.count._summary import RankState, RowLines, Summary, TableSummary
 from recviz.run._record import Record
 from recviz.run._store import _files, _frames, _logs
@@ -93,7 +94,11 @@ def _merged(folders: list[Folder], notes: list[str]) -> Record:
             )
         merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step)
         tables.append(_frames.table_of(*merge.result(steps), steps))
-    own_notes = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
+    said = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
+    own_notes = [note for note in said if not note.startswith(OPENINGS)]
+    if len(own_notes) < len(said):  # Each rank described its own samples.
+        ended = all(rank.status == "finished" for rank in present)
+        own_notes += sampling_notes((table, table.drift_halvings * ended) for table, _ in tables)
     # That is only to be expected while all are running.
     if not in_step and any(rank.status != "running" for rank in present):
         notes = [
