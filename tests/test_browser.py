@@ -58,7 +58,7 @@ WIDE = """
 import pathlib, time, torch, recviz
 model = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(1000, 2) for i in range(260)})
 recviz.track(model).show()
-while not pathlib.Path("chosen").exists():
+while not pathlib.Path("looked").exists():
     for index, table in enumerate(model.values()):
         table(torch.arange(index, index + 100))
     time.sleep(0.05)
@@ -269,9 +269,12 @@ def test_any_of_260_tables_can_be_chosen_and_stays_live_while_the_cell_runs(open
         first.first.filter(has_text=str(index)).wait_for()
         assert page.locator(".rv-hottest tbody tr").count() == 50
         for _ in range(2):
-            expect(first.nth(1)).not_to_have_text(first.nth(1).text_content(), timeout=20_000)
+            expect(first.nth(2)).not_to_have_text(first.nth(2).text_content(), timeout=20_000)
     assert lab.busy() and page.locator(".rv-status").text_content() == "live"
-    (lab.folder / "chosen").touch()
+    status = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status"
+    assert page.evaluate(status) == "busy"
+    (lab.folder / "looked").touch()
+    lab.until(f"{status} === 'idle'")
     assert lab.problems == []
     page.close()
 
@@ -355,6 +358,6 @@ def test_findings_search_selection_and_row_detail(open_notebook):
     page.locator(".rv-tabs").get_by_text("Cache").click()
     page.locator(".rv-cache .js-line").wait_for()
     # Rows come round in a cycle, so only a cache of all of them hits, after the first step.
-    assert page.locator(".rv-sizes td").all_text_contents()[:2] == ["≈95.8%", "≈2,000"]
+    assert page.locator(".rv-sizes td").all_text_contents()[:2] == ["95.8%", "2,000"]
     assert lab.problems == []
     page.close()

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import device
 import numpy as np
 import pytest
+import switches
 import torch
 import torchrec
 import zoo
@@ -76,9 +77,10 @@ def test_tables_that_are_copied_give_the_run_of_the_cpu():
         assert_frame_equal(run.history(table), wanted.history(table))
 
 
-def test_tables_too_large_to_copy_keep_a_sample_and_the_heavy_rows():
-    run, waited = on_device(lambda model: recviz.track(model, memory="16MB"))
+def test_tables_too_large_to_copy_keep_a_sample_and_the_heavy_rows(monkeypatch):
     wanted = on_cpu(recviz.track).rows("plain")
+    switches.never_copy_tables(monkeypatch)
+    run, waited = on_device(lambda model: recviz.track(model, memory="26MB"))
     assert not waited and any(note.startswith("Drift is measured") for note in run.notes)
     rows = run.rows("plain")
     assert_frame_equal(rows.select("row", "count"), wanted.select("row", "count"))

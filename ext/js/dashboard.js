@@ -51,7 +51,7 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   const [badge, totals, notes] = ["rv-status", "rv-totals", "rv-notes"].map((name) => box(name));
   const stage = box("rv-stage");
   const waiting = box("rv-message rv-waiting");
-  const age = box("rv-print rv-age");
+  const age = box("rv-age");
   const controls = box("rv-controls", tabs.node, age, element("label", {}, "Table", picker));
   const content = box("", findings.node, overview.node, controls, stage, drill.node);
   waiting.hidden = content.hidden = true;

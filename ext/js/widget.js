@@ -25,6 +25,17 @@ function sharedPlotly(model) {
   }));
 }
 
+/** JupyterLab takes a subshell's "idle" for the kernel's, and would say so while a cell trains. */
+function keepStatusTrue(kernel) {
+  let running = kernel.status === "busy";
+  kernel.iopubMessage.connect((_, { header, parent_header: parent, content }) => {
+    if (header.msg_type !== "status") return;
+    const aside = parent.subshell_id || parent.msg_type === "create_subshell_request";
+    if (!aside) running = content.execution_state === "busy";
+    else if (running) kernel._updateStatus?.("busy");
+  });
+}
+
 /** A comm on a subshell, which the kernel hears while a cell runs. */
 async function openSideDoor(kernel) {
   const comm = kernel.createComm("recviz");
@@ -40,6 +51,7 @@ async function sideDoor(model) {
   // One for the page, since each costs the kernel a thread. A restart closes it.
   const doors = (globalThis[PAGE_DOORS] ??= new WeakMap());
   const known = doors.get(kernel);
+  if (!known) keepStatusTrue(kernel);
   if (known && (await known).isDisposed && doors.get(kernel) === known) doors.delete(kernel);
   if (!doors.has(kernel)) doors.set(kernel, openSideDoor(kernel));
   return doors.get(kernel);
