@@ -27,12 +27,14 @@ function sharedPlotly(model) {
 
 /** JupyterLab takes a subshell's "idle" for the kernel's, and would say so while a cell trains. */
 function keepStatusTrue(kernel) {
-  let running = kernel.status === "busy";
-  kernel.iopubMessage.connect((_, { header, parent_header: parent, content }) => {
-    if (header.msg_type !== "status") return;
-    const aside = parent.subshell_id || parent.msg_type === "create_subshell_request";
-    if (!aside) running = content.execution_state === "busy";
-    else if (running) kernel._updateStatus?.("busy");
+  const ended = new WeakSet();
+  kernel.iopubMessage.connect((_, { content, parent_header: parent }) => {
+    if (content.execution_state !== "idle") return;
+    const requests = [...(kernel._futures?.values() ?? [])].map(({ msg }) => msg.header);
+    const cells = requests.filter(({ msg_type }) => msg_type === "execute_request");
+    const own = cells.find(({ msg_id }) => msg_id === parent.msg_id);
+    if (own) ended.add(own);
+    else if (cells.some((cell) => !ended.has(cell))) kernel._updateStatus("busy");
   });
 }
 
