@@ -3,6 +3,7 @@ PYTHON ?= python3
 FBGEMM ?= auto
 TORCH_INDEX ?=
 LAB_ARGS ?=
+GPU_ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
@@ -15,7 +16,7 @@ ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
 endif
 
-.PHONY: setup lab test test-latest bench lint unit notebooks browser execute-notebooks pins
+.PHONY: setup lab test test-latest bench gpu lint unit notebooks browser execute-notebooks pins
 
 setup: $(STAMP)
 
@@ -72,6 +73,12 @@ browser: setup
 
 bench: setup
 	for name in live trackers plain scale dedup; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# With the Python at hand, which needs only torch and numpy. The compiled loops are optional.
+gpu:
+	-$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=.:tests:benchmarks $(PYTHON) -m unittest test_gpu
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py $(GPU_ARGS)
 
 # The newest supported versions, in an environment of their own.
 test-latest:

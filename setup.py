@@ -11,7 +11,8 @@ loops = Extension(
     "recviz._native._loops",
     [SOURCE],
     define_macros=[("SOURCE_CHECKSUM", str(zlib.crc32(Path(SOURCE).read_bytes())))],
-    extra_compile_args=["-O3"],
+    extra_compile_args=["-O3", "-pthread"],
+    extra_link_args=["-pthread"],
     optional=True,
     py_limited_api=True,
 )

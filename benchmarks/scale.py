@@ -1,6 +1,6 @@
 """How `track` scales with tables, ids, steps, rows and ranks. Run it on an idle machine.
 
-python benchmarks/scale.py [attach] [work] [steps] [billion] [ranks]
+python benchmarks/scale.py [attach] [threads] [work] [steps] [billion] [ranks]
 
 The tables here share their weights' memory and only their hooks are run, so only recviz's own work
 is left.
@@ -9,6 +9,7 @@ is left.
 from __future__ import annotations
 
 import gc
+import os
 import sys
 import tempfile
 import time
@@ -25,6 +26,7 @@ from torch import nn
 
 import recviz
 from recviz.capture import _budget, _state
+from recviz.count import _counter
 from recviz.run._record import Record
 from recviz.run._store import _logs
 from recviz.widgets._frame import Frames
@@ -124,6 +126,26 @@ def attach() -> None:
     print(f"attaching to 300 tables: {few:.2f} s; to 3,000: {many:.2f} s, {many / few:.1f}x")
 
 
+def threads() -> None:
+    """Batches of a GPU's size, with 4 million ids, once most of their rows have been seen."""
+    source = Zipf(TABLES, 1_000_000, 16 * BATCH)
+    batches = [source.batch() for _ in range(8)]
+    for cores in sorted({1, len(os.sched_getaffinity(0))}):
+        model, seconds = Tables(TABLES, 1_000_000, dim=1), []
+        with (
+            mock.patch.object(_counter, "spare_cores", lambda cores=cores: cores),
+            recviz.track(model) as tracker,
+        ):
+            state = tracker._recording._state
+            state._buffer.expect(5_000_000)  # As a GPU's calls would.
+            state.worker.stop()
+            for batch in batches * 5:
+                model(*batch)
+                seconds.append(timed(lambda state=state: state.flush(wait=True)))
+        rate = sum(map(len, batches[0][0])) / median(seconds[len(batches) :]) / 1e6
+        print(f"the worker, on {cores} thread(s): {rate:.0f} million ids a second")
+
+
 def frame(run: recviz.Run) -> bytes:
     return Frames().make(Fixed(run._record), run._record.summary, [0], ())
 
@@ -176,6 +198,6 @@ def shifted(table: Any, lines: Any, rank: int) -> Any:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(machine())
-    parts = {part.__name__: part for part in (attach, work, steps, billion, ranks)}
+    parts = {part.__name__: part for part in (attach, threads, work, steps, billion, ranks)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -54,6 +54,11 @@ class Repeater:
         self._calls.put(None)
 
 
+def is_repeater() -> bool:
+    """Whether this thread is one of recviz's own."""
+    return threading.current_thread().name.startswith("recviz ")
+
+
 def _run(
     job: weakref.WeakMethod[Callable[[], float | None]], calls: SimpleQueue[float | None]
 ) -> None:

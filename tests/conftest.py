@@ -8,6 +8,14 @@ import torch
 import torch.distributed as dist
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """test_gpu.py cannot mark its own tests, since it must run without pytest."""
+    for item in items:
+        if getattr(getattr(item, "cls", None), "device", None) == "cuda":
+            item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

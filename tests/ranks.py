@@ -90,6 +90,8 @@ def leave():
 
     dist.barrier()
     comm._INTRA_PG = comm._CROSS_PG = None  # TorchRec keeps the groups of table-row-wise sharding.
+    for mesh in [each for each in gc.get_objects() if type(each) is dist.DeviceMesh]:
+        vars(mesh).get("_pg_registry", {}).clear()  # DTensor's caches keep every mesh.
     gc.collect()  # Sharded models refer to the group, and lie in reference cycles.
     dist.destroy_process_group()
     deadline = time.monotonic() + 5  # Linux lists a thread for a moment after it is joined.

@@ -10,15 +10,15 @@ from pkgutil import resolve_name
 _FAULTS = {
     "hook": "recviz.capture._buffer.IdBuffer.append",
     "counting": "recviz.count._counter.Counter.count",
-    "drift": "recviz.capture._starts._read",
-    "delta": "recviz.deltas._windows.IdWindow.add",
+    "drift": "recviz.capture._table_starts._read",
+    "delta": "recviz.deltas._router.Router._add",
     "frame": "recviz.widgets._frame._pack",
 }
 _CALLS = {
     "look": "recviz.widgets._follow.locate",
     "load": "recviz.widgets._follow.read_record",
     "round of dedup": "recviz.sparse._equal._first_alike",
-    "weights": "recviz.capture._starts._read",
+    "weights": "recviz.capture._table_starts._read",
 }
 
 
@@ -72,6 +72,10 @@ def write_log_nonstop(monkeypatch):
     """Write a log as often as possible, whatever that costs training."""
     monkeypatch.setattr("recviz.capture._writer._GAP", 0.001)
     monkeypatch.setattr("recviz.capture._writer._REST", 0)
+
+
+def give_cores(monkeypatch, spare):
+    monkeypatch.setattr("recviz.count._counter.spare_cores", lambda: spare)
 
 
 def never_pause(monkeypatch):

@@ -1,85 +1,98 @@
-"""On a CUDA device, with torch and numpy alone: `pytest -m gpu tests/test_gpu.py`."""
+"""On a CUDA device, with torch and numpy alone: `make gpu`.
 
+Each test also runs on the CPU, so that the tests themselves are known to work.
+"""
+
+import unittest
+import warnings
 from collections import Counter
 
 import numpy as np
-import pytest
 import switches
 import torch
+from gpu import raising_on_waits
 from torch import nn
 
 import recviz
 
-# Each test also runs on the CPU, so that the tests themselves are known to work.
-pytestmark = [
-    pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
-    pytest.mark.parametrize(
-        "device",
-        [
-            "cpu",
-            pytest.param(
-                "cuda",
-                marks=[
-                    pytest.mark.gpu,
-                    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-                ],
-            ),
-        ],
-    ),
-]
 ROWS = 200_000
 
 
-@pytest.fixture
-def fed(device):
-    return (torch.rand(20, 512) ** 3 * ROWS).long().to(device)
+class OnCpu(unittest.TestCase):
+    device = "cpu"
+
+    def setUp(self):
+        # Inside recviz, a wait for the device becomes a warning, and then a note.
+        warnings.simplefilter("error", recviz.RecvizWarning)
+        self.fed = (torch.rand(140, 4096) ** 5 * ROWS).long().to(self.device)
+
+    def table(self):
+        model = nn.Embedding.from_pretrained(torch.zeros(ROWS, 16), freeze=False)
+        return model.to(self.device)
+
+    def train(self, model):
+        """Each lookup moves its row by 4."""
+        with raising_on_waits(self.device):
+            for ids in self.fed:
+                model(ids)
+                model.weight.data.index_add_(0, ids, model.weight.new_ones(len(ids), 16))
+
+    def assert_tracked(self, tracker, every_drift):
+        lines, counts = switches.rows_without_polars(tracker), Counter(self.fed.flatten().tolist())
+        assert dict(zip(lines.row.tolist(), lines.count.tolist(), strict=True)) == counts
+        known = lines.measured & (lines.drift_from < 0)
+        assert lines.measured[:20].all() and known.sum() > 500 and known.all() == every_drift
+        np.testing.assert_allclose(lines.drift[known], 4 * lines.count[known], rtol=1e-6)
+
+    def test_track_never_waits_and_is_exact(self):
+        for memory in ("1GB", "14MB"):
+            model = self.table()
+            with recviz.track(model, memory=memory) as tracker:
+                self.train(model)
+            self.assert_tracked(tracker, every_drift=memory == "1GB")
+
+    def test_the_delta_tracker_never_waits_and_is_exact(self):
+        for mode in ("id_only", "embedding"):
+            model = self.table()
+            tracker = recviz.ModelDeltaTracker(model, mode=mode)
+            for _ in range(2):
+                before = model.weight.detach().clone()
+                self.train(model)
+                rows = tracker.get_delta()["embedding"]
+                assert torch.equal(rows.ids, self.fed.unique())
+                assert mode == "id_only" or torch.equal(rows.states, before[rows.ids])
+
+    def test_state_follows_a_model_that_moves(self):
+        for memory in ("1GB", "16MB"):
+            model = nn.Embedding(ROWS, 16)
+            tracker = recviz.track(model, memory=memory)
+            for place in ("cpu", self.device, "cpu"):
+                model.to(place)(torch.tensor([1, 2, 2], device=place))
+                model.weight.data[2] += 1
+            lines = switches.rows_without_polars(tracker)
+            assert lines.count.tolist() == [3, 6]
+            np.testing.assert_allclose(lines.drift, [0, 12], rtol=1e-5)
 
 
-def train(model, fed):
-    """Any wait for the device raises; inside recviz, that is a warning and so a failure."""
-    set_mode = torch.cuda.set_sync_debug_mode if fed.is_cuda else lambda mode: None
-    set_mode("error")
-    try:
-        for ids in fed:
-            model(ids)
-            model.weight.data.index_add_(0, ids, model.weight.new_ones(len(ids), 16))
-    finally:
-        set_mode("default")
+@unittest.skipUnless(torch.cuda.is_available(), "needs a CUDA device")
+class OnCuda(OnCpu):
+    device = "cuda"
 
+    def test_lookups_on_a_side_stream_that_is_far_behind(self):
+        model, side = self.table(), torch.cuda.Stream()
+        tracker = recviz.track(model)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**9)
+            self.train(model)
+        self.assert_tracked(tracker, every_drift=True)
 
-@pytest.mark.parametrize("memory", ["1GB", "16MB"], ids=["copied", "sampled"])
-def test_track_never_waits_and_is_exact(device, memory, fed):
-    model = nn.Embedding(ROWS, 16, device=device)
-    before = model.weight.detach().clone()
-    with recviz.track(model, memory=memory) as tracker:
-        train(model, fed)
-    lines, counts = switches.rows_without_polars(tracker), Counter(fed.flatten().tolist())
-    assert dict(zip(lines.row.tolist(), lines.count.tolist(), strict=True)) == counts
-    assert lines.measured[lines.count >= 16].all() and (memory == "16MB" or lines.measured.all())
-    known = lines.measured & (lines.drift_from < 0)
-    wanted = (model.weight.detach() - before).norm(dim=1).cpu()[lines.row[known]]
-    assert known.sum() > 500
-    np.testing.assert_allclose(lines.drift[known], wanted, rtol=1e-5)
-
-
-@pytest.mark.parametrize("mode", ["id_only", "embedding"])
-def test_the_delta_tracker_never_waits_and_is_exact(device, mode, fed):
-    model = nn.Embedding(ROWS, 16, device=device)
-    before = model.weight.detach().clone()
-    tracker = recviz.ModelDeltaTracker(model, mode=mode)
-    train(model, fed)
-    rows = tracker.get_delta()["embedding"]
-    assert torch.equal(rows.ids, fed.unique())
-    assert mode == "id_only" or torch.equal(rows.states, before[rows.ids])
-
-
-@pytest.mark.parametrize("memory", ["1GB", "16MB"], ids=["copied", "sampled"])
-def test_state_follows_a_model_that_moves(device, memory):
-    model = nn.Embedding(ROWS, 16)
-    tracker = recviz.track(model, memory=memory)
-    for place in ("cpu", device, "cpu"):
-        model.to(place)(torch.tensor([1, 2, 2], device=place))
-        model.weight.data[2] += 1
-    lines = switches.rows_without_polars(tracker)
-    assert lines.count.tolist() == [3, 6]
-    np.testing.assert_allclose(lines.drift, [0, 12], rtol=1e-5)
+    def test_a_capture_succeeds_while_the_worker_waits_on_events(self):
+        model, graph = self.table(), torch.cuda.CUDAGraph()
+        tracker = recviz.track(model)
+        self.train(model)
+        with self.assertWarnsRegex(recviz.RecvizWarning, "CUDA graph"), torch.cuda.graph(graph):
+            output = model(self.fed[0])
+        graph.replay()
+        assert torch.equal(output, model.weight[self.fed[0]])
+        self.assert_tracked(tracker, every_drift=True)

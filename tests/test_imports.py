@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +79,21 @@ with recviz.track(model):
 print(sorted({"polars", "plotly", "torchrec", "fbgemm_gpu", "IPython"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_the_gpu_command_needs_only_torch_and_numpy():
+    script = """
+import sys, unittest
+sys.modules.update(dict.fromkeys(["polars", "pyarrow", "pytest", "plotly", "torchrec", "PIL"]))
+import gpu
+assert unittest.main("test_gpu", exit=False, argv=["", "-k", "moves"]).result.wasSuccessful()
+sys.argv[1:] = "--device cpu --rows 500 --batch 4 --steps 2".split()
+gpu.main()
+"""
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    said = subprocess.check_output([sys.executable, "-c", script], env=os.environ | path, text=True)
+    assert [line.split(":")[0] for line in said.splitlines()[1:]] == [
+        "track",
+        "ID_ONLY",
+        "EMBEDDING",
+    ]

@@ -335,17 +335,3 @@ def test_the_text_summary():
         "item     30        2        4             0   50%             0",
     ]
     assert repr(tracker.snapshot()) == repr(tracker).replace("Tracker", "Run")
-
-
-def test_a_table_behind_a_gpu_cache_is_counted_and_never_read():
-    """The cache needs a GPU, so only the kernel's description of the table is changed."""
-    case = zoo.build("kernel-fused")
-    specs = case.model.sparse.embedding_specs
-    specs[0] = (*specs[0][:2], zoo.EmbeddingLocation.MANAGED_CACHING, specs[0][3])
-    with pytest.warns(recviz.RecvizWarning, match="'sparse.user' is not measured.*GPU cache"):
-        tracker = recviz.track(case.model)
-    case.step({"uid": [[1]], "iid": [[2]], "seen": [[]]})
-    assert tracker.snapshot().rows("user").select("count", "drift").rows() == [(1, None)]
-    assert tracker.snapshot().rows("item")["drift"][0] > 0
-    with pytest.raises(ValueError, match="GPU cache"):
-        recviz.ModelDeltaTracker(case.model, mode=recviz.TrackingMode.EMBEDDING)

@@ -1,4 +1,4 @@
-"""The thread that counts: it may fall behind or be absent, and never holds up an exit or a fork."""
+"""The thread that counts: it may fall behind or be absent, and never holds up an exit."""
 
 import subprocess
 import sys
@@ -6,9 +6,11 @@ import threading
 import time
 from collections import Counter
 
+import polars as pl
 import pytest
 import switches
 import torch
+import torchrec
 import zoo
 from shell import eventually
 from torch import nn
@@ -101,25 +103,24 @@ for _ in range(9):
     assert log_dir is None or recviz.load(tmp_path / log_dir).tables()["lookups"][0] == 9_000_000
 
 
-def test_a_child_forked_while_other_threads_are_busy_can_use_the_model(tmp_path):
-    script = """
-import threading, torch, recviz
-from torch.utils.data import DataLoader
-torch.set_num_threads(1)
-model, ids = torch.nn.Embedding(200_000, 8), torch.arange(200_000)
-tracker, done = recviz.track(model), threading.Event()
-def look():
-    while not done.wait(0.001):
-        tracker.snapshot()
-looker = threading.Thread(target=look)
-looker.start()
-def collate(_):
-    return [len(model(ids)) for _ in range(30)][-1]
-for epoch in range(3):
-    model(ids)
-    print(*DataLoader(range(1), num_workers=1, collate_fn=collate, timeout=60))
-done.set()
-looker.join()
-print(tracker.snapshot().tables()["lookups"][0])
-"""
-    assert python(script, tmp_path).split() == ["200000"] * 3 + ["600000"]
+@pytest.mark.parametrize("memory", ["1GB", "6MB"])
+def test_a_large_batch_is_counted_on_several_threads(memory, compiled, monkeypatch):
+    switches.give_cores(monkeypatch, 4)
+    tables = zoo.configs()
+    for table in tables:
+        table.num_embeddings = 200_000
+    model = zoo.Net(torchrec.EmbeddingBagCollection(tables))
+    fed = (torch.rand(3, 3, 400_000) ** 5 * 200_000).long()
+    with recviz.track(model, memory=memory) as tracker, torch.no_grad():
+        for ids in fed:
+            lengths = torch.full((3,), 400_000)
+            model(torchrec.KeyedJaggedTensor(list(zoo.LIMITS), ids.flatten(), lengths=lengths))
+    run = tracker.snapshot()
+    assert run.tables()["exact"].all() == (memory == "1GB")
+    for table, features in zoo.FEATURES.items():
+        own = fed[:, [list(zoo.LIMITS).index(feature) for feature in features]]
+        rows = run.rows(table).filter(pl.col("count_from").is_null())
+        truth = own.flatten().bincount(minlength=200_000)
+        assert rows["count"].to_list() == truth[rows["row"].to_list()].tolist()
+        assert rows["row"][:20].to_list() == list(range(20))
+        assert memory != "1GB" or rows["count"].sum() == own.numel()

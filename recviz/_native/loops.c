@@ -4,6 +4,7 @@
  * Nothing here that keeps state allocates: a loop that runs out of room returns, and Python makes
  * more. The structures are those of recviz/count. */
 
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,10 +120,18 @@ INLINE void prefetch_bits(const u64 *bits, i64 rows, i64 ids) {
         for (i64 byte = 0; byte < rows / 8; byte += 64) PREFETCH(bits, byte);
 }
 
-i64 mark(const i64 *ids, i64 n, i64 rows, i64 stray, u64 *bits) {
-    prefetch_bits(bits, rows, n);
-    if (bits) unseen(ids, n, rows, stray, bits, NULL);
-    return n;
+/* Key k has the ids from `edges[k]` to `edges[k + 1]`, of the `n` that there are. */
+typedef struct { i64 key, rows, stray; u64 *bits; } Route;
+
+i64 mark(const i64 *ids, i64 n, const i64 *edges, const Route *routes, i64 count) {
+    for (const Route *route = routes; route < routes + count; route++) {
+        i64 start = edges[route->key], stop = edges[route->key + 1];
+        if (start < 0 || stop > n) continue;
+        prefetch_bits(route->bits, route->rows, stop - start);
+        if (route->bits)
+            unseen(ids + start, stop - start, route->rows, route->stray, route->bits, NULL);
+    }
+    return count;
 }
 
 /* Lists the set bits and clears them, or with no `rows` to fill, only counts them. */
@@ -319,7 +328,7 @@ static int needs_room(const Table *t, i64 step) {
 }
 
 /* Counts the pieces of `ids` from `first` on. Returns `n`, or the piece whose table needs room. */
-i64 count(Table **tables, Piece *pieces, i64 first, i64 n, const i64 *ids, i64 end) {
+static i64 count_span(Table **tables, Piece *pieces, i64 first, i64 n, const i64 *ids, i64 end) {
     i64 rows[BATCH + 2 * AHEAD];
     for (Piece *piece = pieces + first; piece < pieces + n; piece++) {
         Table *t = tables[piece->table];
@@ -333,6 +342,33 @@ i64 count(Table **tables, Piece *pieces, i64 first, i64 n, const i64 *ids, i64 e
                 return piece - pieces;
         }
     }
+    return n;
+}
+
+typedef struct { Table **tables; Piece *pieces; const i64 *ids; i64 end, *spans, n, next; } Work;
+
+static void *work_on(void *shared) {
+    Work *w = shared;
+    for (i64 at; (at = __sync_fetch_and_add(&w->next, 1)) < w->n;) {
+        i64 *span = w->spans + 2 * at;
+        span[0] = count_span(w->tables, w->pieces, span[0], span[1], w->ids, w->end);
+    }
+    return NULL;
+}
+
+#define MOST_THREADS 16
+
+/* Counts `n` spans of pieces, no two with the same table, and moves each one's start to where it
+ * stopped. The other threads end with the call, so that no exit or fork ever finds one. */
+i64 count(Table **tables, Piece *pieces, i64 *spans, i64 n, const i64 *ids, i64 end, i64 threads) {
+    Work work = {tables, pieces, ids, end, spans, n, 0};
+    pthread_t others[MOST_THREADS];
+    i64 started = 0;
+    while (started + 1 < threads && started < MOST_THREADS &&
+           !pthread_create(others + started, NULL, work_on, &work))
+        started++;
+    work_on(&work);
+    while (started) pthread_join(others[--started], NULL);
     return n;
 }
 

@@ -14,12 +14,14 @@ from torch import Tensor
 from recviz.count import _batches
 from recviz.count._batches import Batches, Layout
 from recviz.model import Call
-from recviz.model._tensors import Transfer
+from recviz.model._transfer import Transfer
 
 # What Python spends on holding one call, in ids.
 _CALL_IDS = 32
 # Waking the worker for fewer ids than this would cost more than counting them.
 _WORTH_WAKING = 1 << 17
+# How far the host may run ahead of an accelerator.
+_STEPS_AHEAD = 4
 _LEAST_IDS, _MOST_SPARES = 2048, 2
 # Unlike `ctypes.memmove`, this keeps the GIL, which another thread could hold on to for 5 ms.
 _memmove = ctypes.PYFUNCTYPE(*[ctypes.c_void_p] * 3, ctypes.c_size_t)(
@@ -36,6 +38,8 @@ class Block(NamedTuple):
     transfer: Transfer
     # What comes from an accelerator: its place in those arrays, and where it arrives.
     arriving: list[tuple[np.ndarray, np.ndarray]]
+    # The buffer's `appended` at its end.
+    until: int = 0
 
     def unpack(self) -> Batches:
         for place, values in self.arriving:
@@ -51,14 +55,22 @@ class IdBuffer:
 
     def __init__(self, nbytes: int) -> None:
         self.queue: deque[Any] = deque()
-        # In ids: the most that may wait, and how many the worker should be woken for.
-        self.limit = nbytes // 8 // 2
-        self.hand_over = min(self.limit // 2, _WORTH_WAKING)
+        self._nbytes = nbytes
+        self.expect(0)
+        # The CUDA streams that lookups have run on.
+        self.streams: set[Any] = set()
         # Ids ever appended.
         self.appended = 0
         self.lock = threading.Lock()
         self._spares: list[Block] = []
         self._begin(np.empty(_LEAST_IDS, np.int64), np.empty(0, np.int64))
+
+    def expect(self, ids: int) -> None:
+        """An accelerator sends this many ids a step. They must be able to wait for a few steps."""
+        usual = self._nbytes // 8 // 2
+        # In ids: the most that may wait, and how many the worker should be woken for.
+        self.limit = max(usual, _STEPS_AHEAD * ids)
+        self.hand_over = max(min(usual // 2, _WORTH_WAKING), ids)
 
     def _begin(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         self._block = Block([], ids, lengths, Transfer(), [])
@@ -93,7 +105,8 @@ class IdBuffer:
                 self._lengths_used = end_bag
             kept = None
             if weights is not None and flags & _batches.SEARCHED:
-                kept = block.transfer.start(weights.detach().flatten().to(torch.float64, copy=True))
+                flat = weights.detach().flatten()
+                kept = block.transfer.start(flat.clone() if flat.is_cpu else flat)
             self._ids_used = stop
             self.appended += count + bags + _CALL_IDS
             block.calls.append(
@@ -105,6 +118,7 @@ class IdBuffer:
             torch.from_numpy(place).copy_(values)
         else:
             self._block.arriving.append((place, self._block.transfer.start(values)))
+            self.streams.update(self._block.transfer.events)
 
     def _renew(self, ids: int = 0, lengths: int = 0) -> None:
         """Queue the block, and begin one with room for at least this much."""
@@ -118,19 +132,18 @@ class IdBuffer:
             fits = spare is not None and len(spare[index]) >= size  # type: ignore[arg-type]
             arrays.append(spare[index] if spare and fits else np.empty(size, np.int64))
         if old.calls:
-            self.queue.append(old)
+            self.queue.append(old._replace(until=self.appended))
         self._begin(*arrays)  # type: ignore[arg-type]
 
-    def seal(self, then: object = None) -> int:
-        """Queue all that was appended, and `then` after it. Returns `appended` as it was."""
+    def seal(self, then: object = None) -> None:
+        """Queue all that was appended, and `then` after it."""
         with self.lock:
             if self._block.calls:
                 self._renew()
             if then is not None:
                 self.queue.append(then)
-            return self.appended
 
     def recycle(self, block: Block) -> None:
         """Memory that was used before is far cheaper than new."""
-        if len(self._spares) < _MOST_SPARES and len(block.ids) <= 2 * self.limit:
+        if len(self._spares) < _MOST_SPARES and len(block.ids) <= self.limit // 2:
             self._spares.append(block._replace(calls=[], arriving=[]))

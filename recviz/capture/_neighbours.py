@@ -13,7 +13,8 @@ _BLOCK = 1 << 16
 
 def nearest(table: Table, touched: np.ndarray, row: int, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The `k` other of the sorted `touched` rows that are closest to `row`, and their cosines."""
-    if table.held < table.rows or sum(stop - start for start, stop in table.columns) < table.dim:
+    rows = table.held if table.stored_rows is None else len(table.stored_rows)
+    if rows < table.rows or sum(stop - start for start, stop in table.columns) < table.dim:
         raise ValueError(
             f"This rank holds only part of {table.name!r}, so its rows cannot be compared."
         )

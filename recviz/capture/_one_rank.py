@@ -45,6 +45,7 @@ def _summary_alone(table: TableSummary) -> TableSummary:
 def table_alone(table: TableSummary, lines: RowLines, ranks: int) -> tuple[TableSummary, RowLines]:
     if ranks == 1:
         return table, lines
+    lines = lines if lines.lookups.all() else lines[lines.lookups > 0]
     return _summary_alone(table), lines if _has_all_columns(table) else _without_drift(lines)
 
 

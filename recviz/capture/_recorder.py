@@ -12,12 +12,11 @@ from typing import Any
 
 from torch import nn
 
-from recviz.capture import _fork
 from recviz.capture._history import next_checkpoint
 from recviz.capture._labels import read_labels, read_watched
 from recviz.capture._state import Readings, State
 from recviz.capture._tracked import Seen, TrackedTable
-from recviz.model import Call, Notes, Source, discover, outdated, unwrap
+from recviz.model import Call, Notes, Source, Unseen, _fork, discover, outdated, unwrap
 from recviz.model._adapters._torch import PlainSource
 from recviz.model._clock import Clock
 from recviz.model._hooks import Hook
@@ -68,6 +67,7 @@ class Recorder:
             self._notes.add(
                 f"{name!r} is not tracked. It is a {reason}. List it in `skip` to silence this."
             )
+        self._children = _fork.Children(found.sources)
         root = unwrap(model)
         self._root = weakref.ref(root)
         self._wiring = Wiring(found.sources, self)
@@ -90,11 +90,17 @@ class Recorder:
     def lookup(self, source: Source, call: Call) -> None:
         clock = self._clock
         with self._lock:
-            if source in clock.ran and clock.repeats(source):
-                self._between_calls(not clock.manual)
-            clock.ran.add(source)
+            if self._children.is_child:
+                self._children.note(source)
+            if source.runs_ahead and not clock.manual:
+                step = clock.step_ahead(source)
+            else:
+                if source in clock.ran and clock.repeats(source):
+                    self._between_calls(not clock.manual)
+                clock.ran.add(source)
+                step = clock.step
             if self._state is not None:
-                self._state.record(source, call, clock.step)
+                self._state.record(source, call, step)
             self.version += 1
 
     def lost(self, source: Source | None, error: Exception) -> None:
@@ -143,6 +149,11 @@ class Recorder:
 
     def _check_model(self, state: State) -> None:
         self._wiring.stay_last()
+        if called := self._children.take():
+            tables = list(dict.fromkeys(table for source in called for table in source.tables))
+            state.lose(
+                tables, Unseen("some were made in a forked process, such as a data loader's")
+            )
         for change, tables in outdated(self._root(), self._found).items():
             self._notes.add(
                 f"{change} after recviz attached, so its counts are incomplete. "
@@ -176,6 +187,7 @@ class Recorder:
     def reset(self) -> None:
         with self._lock:
             self._live().close()
+            self._children.take()
             self._state = self._new_state()
             self._clock.restart()
             self._checkpoint_at = self._stop_at = 1
@@ -186,7 +198,7 @@ class Recorder:
         state.close()
         self._wanted.clear()
         self._clock = Clock()
-        del self._found, self._new_state
+        del self._found, self._new_state, self._children
         self.version += 1
         _fork.guarded.discard(self)
 

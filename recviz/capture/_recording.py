@@ -94,7 +94,12 @@ class Recording(Recorder):
             tables,
             state.features(),
             (RankState(self._rank, steps, "running"),),
-            (*state.notes, *self._notes, *sampling_notes(totals)),
+            (
+                *state.notes,
+                *self._notes,
+                *filter(None, (t.starts.trouble for t in state.tables)),
+                *sampling_notes(totals),
+            ),
         )
 
     def _for_users(self, part: Summary) -> Summary:
@@ -131,7 +136,9 @@ class Recording(Recorder):
             with state.counted():
                 pairs = zip(state.tables, self._read_now(state, state.tables), strict=True)
                 tables = [tracked.read_all(summary) for tracked, summary in pairs]
-                return Record.of(self._summary(state, (), self._clock.steps), tables)
+                part = Record.of(self._summary(state, (), self._clock.steps), tables)
+                lines = map(TrackedTable.for_other_ranks, state.tables, part.lines)
+                return replace(part, lines=tuple(lines))
 
     def record(self) -> Record:
         part = self.part()

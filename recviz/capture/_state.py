@@ -13,17 +13,19 @@ import numpy as np
 import torch
 
 from recviz._names import listing
-from recviz._repeat import Repeater
+from recviz._repeat import Repeater, is_repeater
 from recviz.capture._budget import Budget
 from recviz.capture._buffer import Block, IdBuffer
-from recviz.capture._starts import Starts, TableStarts, stored_bytes
+from recviz.capture._starts import Starts
+from recviz.capture._table_starts import TableStarts, read_together, stored_bytes
 from recviz.capture._tracked import Choice, Seen, TrackedTable, row_bytes
 from recviz.count._batches import EVALUATING, LEARNING, SEARCHED, Layout
 from recviz.count._counter import Counter
 from recviz.count._features import Features
 from recviz.count._summary import FeatureSummary, Labels, TableSummary
 from recviz.model import Call, Found, Notes, Source, Table, Unseen, bookkeeping, world
-from recviz.model._tensors import Transfer, as_array
+from recviz.model._tensors import as_array
+from recviz.model._transfer import Transfer, follow
 
 # Every batch of a source is searched for repeated bags until it has had this many ids...
 _SEARCH_ALL_IDS = 1 << 20
@@ -49,10 +51,12 @@ class Reading(NamedTuple):
 class _Entrance:
     """What a hook needs of one source."""
 
-    __slots__ = ("calls", "ids", "keys", "layout", "starts")
+    __slots__ = ("calls", "ids", "keys", "layout", "on_device", "starts")
 
     def __init__(self) -> None:
         self.calls = self.ids = 0
+        # The most ids and bags of any call on an accelerator.
+        self.on_device = 0
         # For the keys of the latest call: where they go, and which tables want to see their ids.
         self.keys: tuple[str, ...] | None = None
         self.layout: Layout
@@ -94,6 +98,11 @@ class State:
             TrackedTable(counts, own, labels.get(own.table.name), self.rank)
             for counts, own in zip(self._counter.tables, starts, strict=True)
         ]
+        for tracked in self.tables:
+            if reason := tracked.table.miscounted:
+                tracked.complete = False
+                alike = listing(table.name for table in tables if table.miscounted == reason)
+                self.notes.add(f"The counts of {alike} are too low: {reason}.")
         self._index = {table: index for index, table in enumerate(tables)}
         fed = {
             (source, name): {t.name: None if source.raw_ids else t.rows for t in tables}
@@ -107,6 +116,7 @@ class State:
         self._buffer = IdBuffer(budget.buffer_bytes)
         # In `appended` ids: how far counting has come, and when the worker is next woken.
         self._counted, self._wake_at = 0, self._buffer.hand_over
+        self._on_device = 0
         self.worker = Repeater("counter", self._work)
         # While the worker is busy with every row, readings make do with these rows.
         self._stand_in: dict[TrackedTable, Choice] | None = None
@@ -135,15 +145,22 @@ class State:
         elif entrance.calls % _SEARCH_PERIOD == 0:
             flags |= SEARCHED
         entrance.calls += 1
+        before = buffer.appended
         buffer.append(entrance.layout, call, step, flags)
+        if not ids.is_cpu and (more := buffer.appended - before - entrance.on_device) > 0:
+            entrance.on_device += more
+            self._on_device += more
+            buffer.expect(self._on_device)
         if entrance.starts:
             self._keep_starts(entrance, call)
         if buffer.appended >= self._wake_at:
             self._wake_at = buffer.appended + buffer.hand_over
+            buffer.seal()
             if buffer.appended - self._counted > buffer.limit:
-                self.flush(wait=True)
-            else:
-                self.worker.wake()
+                with bookkeeping(), self.counting:
+                    while buffer.queue and buffer.appended - self._counted > buffer.limit:
+                        self._do(buffer.queue.popleft())
+            self.worker.wake()
 
     def _route(self, entrance: _Entrance, source: Source, keys: tuple[str, ...]) -> None:
         routes = source.routes(keys)
@@ -178,16 +195,18 @@ class State:
         then: Callable[[Readings], None],
     ) -> None:
         """Read a bounded set of each table's rows now, and leave the rest to the worker."""
-        choices, transfer, seen = self._stand_in, Transfer(), []
+        choices, transfer = self._stand_in, Transfer()
         if choices is None:
             with self.counted(wait=False):
                 choices = {tracked: tracked.choose() for tracked in tables}
         with bookkeeping():
-            for tracked in tables:
-                values, table = tracked.starts.read(choices[tracked].rows), tracked.table
-                on_host = None if values is None else transfer.start(values)
-                found = Seen(choices[tracked], on_host, table.is_trainable, row_bytes(table))
-                seen.append((tracked, found))
+            if not is_repeater():  # Those read only in a pause, and one of these may be capturing.
+                follow(list(self._buffer.streams))
+            wanted = [(tracked.starts, choices[tracked].rows) for tracked in tables]
+            seen = [
+                (t, Seen(choices[t], values, t.table.is_trainable, row_bytes(t.table)))
+                for t, values in zip(tables, read_together(wanted, transfer), strict=True)
+            ]
             self._buffer.seal(Reading(seen, then, transfer))
 
     def lose(self, tables: Iterable[Table], error: BaseException) -> None:
@@ -207,6 +226,7 @@ class State:
     def counted(self, wait: bool = True) -> Iterator[None]:
         """Hold `counting`, with all counted. Unless it may `wait`, that is all that has arrived."""
         with bookkeeping(), self.counting:
+            self._buffer.seal()
             self._flush(wait)
             yield
 
@@ -249,22 +269,26 @@ class State:
                 tracked.starts.forget()
 
     def _flush(self, wait: bool) -> None:
-        queue, appended = self._buffer.queue, self._buffer.seal()
+        queue = self._buffer.queue
         for _ in range(len(queue)):
-            if not (queue and (wait or queue[0].transfer.is_done())):
-                return
-            job = queue.popleft()
-            try:
-                job.transfer.wait()
-                self._count(job) if isinstance(job, Block) else job.then(job.seen)
-            except Exception as error:
-                self.lose(self._index if isinstance(job, Block) else (), error)
-        self._counted = appended
+            if queue and (wait or queue[0].transfer.is_done()):
+                self._do(queue.popleft())
+
+    def _do(self, job: Block | Reading) -> None:
+        try:
+            job.transfer.wait()
+            self._count(job) if isinstance(job, Block) else job.then(job.seen)
+        except Exception as error:
+            self.lose(self._index if isinstance(job, Block) else (), error)
+        self._counted = getattr(job, "until", self._counted)
 
     def _count(self, block: Block) -> None:
         batches = block.unpack()
         for source in set(batches.malformed()):
             self.lose(source.tables, Unseen("a batch's offsets do not fit its ids"))
+        for source in set(batches.with_ids_left_over()):
+            if source.may_read_past_offsets:
+                self.lose(source.tables, Unseen("torch may look up the ids after the last offset"))
         before = self._counter.nbytes
         self._counter.count(block.ids, batches.pieces())
         self._features.describe(batches)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recviz.capture._history import History, entries
-from recviz.capture._starts import BLOCK, TableStarts, floats
+from recviz.capture._table_starts import BLOCK, TableStarts, floats
 from recviz.count import _histogram
 from recviz.count._estimates import estimates
 from recviz.count._hashing import in_sample
@@ -105,8 +105,8 @@ class TrackedTable:
         """`rank` is this process's, and the number of ranks."""
         self.table, self.counts, self.starts = starts.table, counts, starts
         self.complete = True
-        self._labels, self._rank = labels, rank[0]
-        self._history = History(several_ranks=rank[1] > 1)
+        self._labels, (self._rank, self._ranks) = labels, rank
+        self._history = History(several_ranks=self._ranks > 1)
         held = self.table.held
         spaced = min(held, _UNTOUCHED_ROWS)
         self._spaced = np.arange(spaced) * (held - 1) // max(spaced - 1, 1)
@@ -205,7 +205,10 @@ class TrackedTable:
         if now is not None:
             now = now[groups[UNTOUCHED]]
             self._spaced_start = now if self._spaced_start is None else self._spaced_start
-            spaced["drift"], spaced["measured"] = distances(now, self._spaced_start), True
+            spaced["drift"], spaced["measured"] = (
+                distances(now, self._spaced_start),
+                self.table.stores(self._spaced),
+            )
         # Nothing is known of the lookups of a row outside the sample.
         known = in_sample(self._spaced, counted.halvings)
         kept[-len(spaced) :] = (spaced["lookups"] == 0) & known
@@ -222,7 +225,8 @@ class TrackedTable:
             overflow = int(lines.lookups[-1:].sum())
         # Rows that were read to see if they move without lookups would only be noise.
         listed = in_sample(seen.choice.rows, counted.sample_halvings)
-        sample = listed & touched
+        stored = self.table.stores(seen.choice.rows)
+        sample = listed & touched & stored
         listed[np.searchsorted(seen.choice.rows, seen.choice.heavy)] = listed[followed] = True
         own = lines[np.flatnonzero(touched & listed)]
         return TableSummary(
@@ -232,7 +236,7 @@ class TrackedTable:
             row_bytes=seen.row_bytes,
             trainable=seen.trainable,
             overflow_lookups=overflow,
-            non_finite_rows=_non_finite(lines, now, touched & listed),
+            non_finite_rows=_non_finite(lines, now, touched & listed & stored),
             effective_rank_share=None if now is None else _effective_rank_share(now[sample]),
             heat=counts.heat_until(steps),
             lookup_sample=counts.sampled_lookups(),
@@ -262,7 +266,27 @@ class TrackedTable:
 
         It reads weights, so it is for the training thread, or for the user who asks.
         """
-        lines, non_finite, halvings = self.counts.all_lines(), 0, self.drift_halvings
+        lines, non_finite = self._read_lines(self.counts.all_lines())
+        touched = -1 if summary.halvings else summary.touched
+        drift, halvings = (
+            self._history.points(_point(lines, summary.steps, touched)),
+            self.drift_halvings,
+        )
+        exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
+        return exacter, lines
+
+    def for_other_ranks(self, lines: RowLines) -> RowLines:
+        """With the drift of the rows that are stored here, and that others may have looked up."""
+        if self.table.stored_rows is None or self._ranks == 1:
+            return lines
+        rows = self.starts.rows()
+        return self._read_lines(
+            self.counts.lines(np.union1d(lines.row, rows[self.counts.is_counted(rows)]))
+        )[0]
+
+    def _read_lines(self, lines: RowLines) -> tuple[RowLines, int]:
+        """With their drift; and how many are not finite."""
+        non_finite, halvings = 0, self.drift_halvings
         names = ("drift", "drift_from", "measured", "typical")
         lines = replace(lines, **{name: getattr(lines, name).copy() for name in names})
         block = max(1, BLOCK // max(1, self.table.dim))
@@ -270,13 +294,10 @@ class TrackedTable:
             values = self.starts.read(lines.row[span] - self.table.first_row)
             now = None if values is None else floats(as_array(values.cpu()))
             some = self._with_drift(lines[span], now, halvings)
-            non_finite += _non_finite(some, now, True)
+            non_finite += _non_finite(some, now, self.table.stores(some.row - self.table.first_row))
             for name in names:
                 getattr(lines, name)[span] = getattr(some, name)
-        touched = -1 if summary.halvings else summary.touched
-        drift = self._history.points(_point(lines, summary.steps, touched))
-        exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
-        return exacter, lines
+        return lines, non_finite
 
 
 def _point(lines: RowLines, steps: int, touched: int) -> DriftPoint | None:
@@ -284,7 +305,7 @@ def _point(lines: RowLines, steps: int, touched: int) -> DriftPoint | None:
     return drift_point(steps - 1, sample, lines.drift[known], len(sample) == touched)
 
 
-def _non_finite(lines: RowLines, now: np.ndarray | None, among: np.ndarray | bool) -> int:
+def _non_finite(lines: RowLines, now: np.ndarray | None, among: np.ndarray) -> int:
     broken = ~np.isfinite(lines.drift)
     if now is not None and not lines.measured.all():
         broken |= ~np.isfinite(now).all(axis=1)

@@ -79,11 +79,7 @@ class Tracker:
         except Exception as error:
             self._recording.lost(None, error)
         else:
-            atexit.register(self._at_exit, os.getpid())
-
-    def _at_exit(self, owner: int) -> None:
-        if os.getpid() == owner:  # A forked child inherits the handler, but not the log.
-            self.detach()
+            atexit.register(self.detach)
 
     def snapshot(self) -> Run:
         """An immutable Run, up to date at this call; after `detach`, as it stood then."""
@@ -126,7 +122,7 @@ class Tracker:
             return
         writer, self._writer = self._writer, None
         if writer is not None:
-            atexit.unregister(self._at_exit)
+            atexit.unregister(self.detach)
             writer.close()
 
     def __enter__(self) -> Tracker:

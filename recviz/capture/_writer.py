@@ -45,7 +45,7 @@ class LogWriter:
     def __init__(self, directory: str | os.PathLike[str], recording: Recording) -> None:
         self._directory = Path(directory).expanduser().absolute()
         self._recording = recording
-        self._warned = False
+        self._warned, self._process = False, os.getpid()
         self._rank, self._ranks = world()
         if self._ranks == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             warn(
@@ -83,6 +83,8 @@ class LogWriter:
         return _GAP / 2
 
     def _write(self, record: Callable[[], Record]) -> None:
+        if os.getpid() != self._process:  # A forked child inherits this writer, but not the log.
+            return
         try:
             self._part = self._part or _logs.claim(self._directory / self._attempt, self._rank)
             _logs.write_part(self._part, record(), self._ranks, self._rest)
@@ -104,6 +106,8 @@ class LogWriter:
     def close(self) -> None:
         """Write the detached recording's last record before returning."""
         self._thread.stop()
+        if os.getpid() != self._process:
+            return
         if not self._writing.acquire(timeout=_PATIENCE):
             self._failed(TimeoutError(f"a write has hung for {_PATIENCE:.0f} s"))
             return

@@ -51,7 +51,7 @@ class Batches:
         # For a key with lengths, where they start.
         self.first_bag = bags_at
         self.start, self.stop = ids_at, ids_end
-        malformed = np.zeros(len(calls), bool)
+        malformed, self._left_over = np.zeros((2, len(calls)), bool)
         if (jagged := bags_at >= 0).any():
             before = self.stride.cumsum() - self.stride
             self.first_bag = np.where(jagged, bags_at + before - before[firsts][call], -1)
@@ -64,6 +64,7 @@ class Batches:
             # Ids after the last offset are in no bag.
             self.start = np.where(jagged, ids_at + start - origin, ids_at)
             self.stop = np.where(jagged, ids_at + stop - origin, ids_end)
+            self._left_over = (self.stop < ids_end)[firsts + keys - 1]
             uneven = np.add.reduceat(self.stride, firsts)[call] != bags_end - bags_at
             malformed[call[jagged & (uneven | (self.stop > ids_end) | (self.stride < 0))]] = True
             if lengths.view(np.uint64).max(initial=0) > len(ids):  # Negative ones too.
@@ -74,6 +75,10 @@ class Batches:
     def malformed(self) -> list[Any]:
         """The sources of the calls whose lengths do not fit their ids. Those are left out."""
         return [self._layouts[call].source for call in np.flatnonzero(self._malformed)]
+
+    def with_ids_left_over(self) -> list[Any]:
+        """The sources of the calls that have ids after their last bag."""
+        return [self._layouts[call].source for call in np.flatnonzero(self._left_over)]
 
     def _routed(self, routes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         call = np.arange(len(routes)).repeat(list(map(len, routes)))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +16,20 @@ from recviz.count import _fallback
 from recviz.count._rows import RowStore
 from recviz.count._samples import BATCH
 from recviz.count._table import SPARED, Shape, TableCounts
+
+# Starting a thread is worth it for this many ids.
+_IDS_PER_THREAD = 1 << 18
+
+
+def spare_cores() -> int:
+    """This process's share of the machine's cores, less the one that trains."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (cores or 1) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1) - 1
+
+
+def _threads_for(pieces: np.ndarray) -> int:
+    wanted = int((pieces[:, 2] - pieces[:, 1]).sum()) // _IDS_PER_THREAD
+    return min(wanted, spare_cores()) if wanted > 1 else 1
 
 
 def can_thin(store: RowStore, watched: int) -> bool:
@@ -36,11 +53,17 @@ class Counter:
         """
         if not _native.built:
             return self._count_in_numpy(ids, pieces)
-        arrays, done = (address(self._addresses), address(pieces)), 0
-        while (done := _native.count(*arrays, done, len(pieces), address(ids), len(ids))) < len(
-            pieces
-        ):
-            self._make_room(self.tables[pieces[done, 0]], int(pieces[done, 3]))
+        threads, edges = _threads_for(pieces), [0, len(pieces)]
+        if threads > 1:
+            pieces = pieces[pieces[:, 0].argsort(kind="stable")]
+            edges[1:1] = (1 + np.flatnonzero(np.diff(pieces[:, 0]))).tolist()
+        spans, arrays = np.array(list(pairwise(edges))), map(address, (self._addresses, pieces))
+        count = partial(_native.count, *arrays)
+        while len(spans):
+            count(address(spans), len(spans), address(ids), len(ids), min(threads, len(spans)))
+            spans = spans[spans[:, 0] < spans[:, 1]]
+            for index, _, _, step, _, _ in pieces[spans[:, 0]].tolist():
+                self._make_room(self.tables[index], step)
 
     def _count_in_numpy(self, ids: np.ndarray, pieces: np.ndarray) -> None:
         for index, start, stop, step, evaluating, padding in pieces.tolist():

@@ -18,6 +18,7 @@ from recviz.deltas._windows import (
     select,
 )
 from recviz.model import Table, Unreadable, where, world
+from recviz.model._tensors import at_least_float32
 
 
 class Ledger:
@@ -26,6 +27,7 @@ class Ledger:
     def __init__(self, table: Table, mode: TrackingMode, accounts: Iterable[str | None]) -> None:
         self.table = table
         self.owed: dict[str | None, DeltaRows | None] = dict.fromkeys(accounts)
+        self.stores_values = mode is not TrackingMode.ID_ONLY
         self._mode = mode
         self._read = reader(table, mode)
         self._last = mode is TrackingMode.MOMENTUM_LAST
@@ -37,9 +39,9 @@ class Ledger:
         # Rows whose update was still to come at the last seal, and their weights then.
         self._watched: tuple[DeltaRows, Tensor | None] | None = None
         self._version: int | None = None
-        # Other ranks' batches change a data-parallel table too. Comparing all of it finds those
-        # rows without a collective.
-        self._is_replica = world()[1] > 1 and self._is_dense()
+        # Other ranks' batches change a replica too. Comparing all of it finds those rows without a
+        # collective.
+        self._is_replica = world()[1] > 1 and (table.replicated or self._is_dense())
         self._watch([])
         if world()[1] > 1 and hasattr(table.parameter(), "to_local"):
             raise ValueError(
@@ -57,9 +59,12 @@ class Ledger:
         if parameter is not None and not parameter.is_inference():
             self._version = parameter._version
 
-    def seal(self, unfinished: Sequence[Tensor]) -> None:
-        """`unfinished` lookups may not have been applied yet."""
-        fresh = self._merge(self._watched_that_changed(), self._window.take())
+    def seal(self, marked: Sequence[Tensor], unfinished: Sequence[Tensor]) -> None:
+        """`marked` are further sets of rows. `unfinished` lookups may not have been applied yet."""
+        fresh = self._window.take()
+        for ids in marked:
+            fresh = merge(DeltaRows(ids, None), fresh)
+        fresh = self._merge(self._watched_that_changed(), fresh)
         self.owed = {account: self._merge(rows, fresh) for account, rows in self.owed.items()}
         if self.table.redirects:
             unfinished = [redirected(ids, self.table.held) for ids in unfinished]
@@ -68,7 +73,7 @@ class Ledger:
     def _watch(self, pending: list[Tensor]) -> None:
         self._watched = None
         if self._is_replica:
-            ids = torch.arange(self.table.held, device=self.table.parts()[0].device)
+            ids = torch.arange(self.table.held, device="cpu")
         elif pending:
             ids = distinct(pending, self.table.held)
         else:
@@ -84,8 +89,9 @@ class Ledger:
         return None if self._read is None else self._read(ids)
 
     def _weights(self, ids: Tensor) -> Tensor | None:
+        """On the host, as a GPU may have no room for a second copy of a replica."""
         try:
-            return self.table.read(ids)
+            return torch.cat([self.table.read(some).cpu() for some in ids.split(1 << 16)])
         except Unreadable:
             return None
 
@@ -112,10 +118,12 @@ class Ledger:
         if before is None or now is None or now.dtype != before.dtype:
             return rows
         # As bytes, so that a NaN that stays is no change.
-        changed = (now.view(torch.uint8) != before.to(now.device).view(torch.uint8)).any(dim=1)
-        if self._mode is not TrackingMode.EMBEDDING and self._read is not None:
-            changed |= self._read(rows.ids) != rows.states
-        return select(rows, where(changed).to(rows.ids.device))
+        changed = (now.view(torch.uint8) != before.view(torch.uint8)).any(dim=1)
+        if self._mode is not TrackingMode.EMBEDDING and self._read and rows.states is not None:
+            changed |= self._read(rows.ids).ne(rows.states).cpu()
+        ids, states = select(rows, where(changed).to(rows.ids.device))
+        device = self.table.read(ids[:0]).device
+        return DeltaRows(ids.to(device), None if states is None else states.to(device))
 
     def rows(self, account: str | None) -> DeltaRows:
         """What the account is owed, with the stored states."""
@@ -132,7 +140,7 @@ class Ledger:
         gaps = []
         for ids, stored in blocks:
             now = self._read(ids)
-            gap = now.to(torch.promote_types(now.dtype, torch.float32)) - stored.to(now.device)
+            gap = at_least_float32(now) - at_least_float32(stored.to(now.device))
             gaps.append(gap.abs() if gap.dim() == 1 else torch.linalg.vector_norm(gap, dim=1))
         return torch.cat(gaps)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recviz.model import Table, Unreadable
+from recviz.model._tensors import beside
 
 _ROW_WISE = ("exact_row_wise_adagrad", "row_wise_adagrad")
 _STATELESS = (None, "sgd", "exact_sgd", "none")
@@ -41,7 +42,7 @@ def as_mode(mode: object) -> TrackingMode:
 
 def _momenta(table: Table, rows: Tensor) -> list[Tensor]:
     """[rows, columns or 1] for each column shard."""
-    states = (state.index_select(0, rows.to(state.device)).float() for state in table.momenta())
+    states = (state.index_select(0, beside(state, rows)).float() for state in table.momenta())
     return [state[:, None] if state.dim() == 1 else state for state in states]
 
 

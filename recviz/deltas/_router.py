@@ -11,27 +11,47 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from recviz import _native
 from recviz.deltas._ledger import Ledger
-from recviz.model import Call, Found, Notes, Source, Table, bookkeeping, outdated, unwrap
+from recviz.deltas._marks import Marks, marks_for
+from recviz.model import (
+    Call,
+    Found,
+    Notes,
+    Source,
+    Table,
+    Unreadable,
+    Unseen,
+    bookkeeping,
+    outdated,
+    unwrap,
+)
 from recviz.model._clock import Clock
+from recviz.model._fork import Children, guarded
 from recviz.model._hooks import Hook
+from recviz.model._tensors import is_freed
+from recviz.model._transfer import follow
 from recviz.model._wiring import Wiring
 
 
 class _Lookup:
-    """One call's ids, by ledger."""
+    """Its ids are not copied: until its backward pass, the model itself needs them unchanged."""
 
-    def __init__(self, ids: list[tuple[Ledger, Tensor]], seal: int | None) -> None:
-        self.ids = ids
+    def __init__(self, source: Source, call: Call) -> None:
+        # A graph holds this, and a model may hold its graph in a cycle that Python cannot collect.
+        self.source: Callable[[], Any] = weakref.ref(source)
+        self.call: Call | None = call
         # How many seals there had been when the ids were noted; None if they were not.
-        self.seal = seal
+        self.seal: int | None = None
 
 
 class Router:
@@ -55,6 +75,16 @@ class Router:
         sources = [
             s for s in found.sources if s.counts_rows and any(t in ledgers for t in s.tables)
         ]
+        self._stores_values = any(ledger.stores_values for ledger in ledgers.values())
+        self._marks: dict[tuple[Source, Any, Any, bool], Marks] = {}
+        # The CUDA stream of the latest lookup. Any other that comes to the accounts follows it.
+        self._streams: list[Any] = []
+        self._children = Children(sources)
+        self._with_parameters = {
+            s: [ledgers[t] for t in s.tables if t in ledgers and t.optimizer() is None]
+            for s in sources
+        }
+        guarded.add(self)
         self._wiring = Wiring(sources, self)
         self._wiring.bracket(root, self._enter, self._clock.callers.leave)
         for source in sources:
@@ -76,40 +106,60 @@ class Router:
             self._wiring.stay_last()
 
     def lookup(self, source: Source, call: Call) -> None:
+        if self._children.is_child and torch.is_grad_enabled():
+            self._children.note(source)
         with self.lock, bookkeeping():
             if self._clock.repeats(source):
                 self._step()
             self._clock.ran.add(source)
-            lookup = _Lookup(self._route(source, call), None)
-            self._latest[source, threading.get_ident()] = lookup
+            lookup = self._latest[source, threading.get_ident()] = _Lookup(source, call)
             if call.training or self._include_eval:
                 self._note(lookup)
                 self._unfinished.add(lookup)
-                return
-            for ledger, ids in lookup.ids:
-                if ledger.table.rewrites or not ledger.table.trains:
-                    ledger.add(ids)
+            elif tables := [t for t in source.tables if t.rewrites or not t.trains]:
+                self._add(source, call, source.tables if tables == source.tables else tables)
 
-    def _route(self, source: Source, call: Call) -> list[tuple[Ledger, Tensor]]:
-        """Each ledger's ids, with -1 for padding.
-
-        They are not copied: until its backward pass, the model itself needs them unchanged.
-        """
-        sizes, routed = list(call.ids_per_key()), []
+    def _split(self, source: Source, call: Call) -> Iterator[tuple[Table, Tensor]]:
+        """Each table's ids, with -1 for padding."""
+        sizes = list(call.ids_per_key())
         by_key = call.ids[: sum(sizes)].split_with_sizes(sizes) if sizes[1:] else (call.ids,)
         for position, _, tables in source.routes(call.keys):
             ids = by_key[position]
             if source.padding is not None:
                 ids = ids.masked_fill(ids == source.padding, -1)
-            routed += [(self._ledgers[table], ids) for table in tables]
-        return routed
+            yield from ((table, ids) for table in tables if table in self._ledgers)
+
+    def _add(self, source: Source, call: Call, tables: Collection[Table]) -> None:
+        ids = call.ids
+        if ids.is_meta or is_freed(ids):
+            return
+        if ids.is_cuda:
+            follow(self._streams)
+            self._streams = [torch.cuda.current_stream(ids.device)]
+        if not self._stores_values and tables is source.tables:
+            key = source, ids.is_cuda, ids.device, _native.built
+            marks = self._marks.get(key) or self._marks.setdefault(key, marks_for(source, ids))
+            marks.add(call)
+            if len(marks.tables) == len(tables):
+                return
+            tables = set(tables) - set(marks.tables)
+        elif ids.is_cuda and call.sizes is None and len(call.keys) > 1:
+            self._notes.add(
+                f"The delta tracker waits for the GPU in each call of "
+                f"{type(source.module).__name__}, to learn how many ids each feature has. Use "
+                "ID_ONLY, or give a KeyedJaggedTensor its `length_per_key`."
+            )
+        for table, own in self._split(source, call):
+            if tables is source.tables or table in tables:
+                self._ledgers[table].add(own)
 
     def _note(self, lookup: _Lookup) -> None:
-        for ledger, ids in lookup.ids:
-            if lookup.seal != self._seals:
-                ledger.add(ids)
-            ledger.expect_update()
+        source = lookup.source()
+        if lookup.seal != self._seals and lookup.call is not None:
+            self._add(source, lookup.call, source.tables)
         lookup.seal = self._seals
+        for ledger in self._with_parameters[source]:
+            ledger.expect_update()
 
     def _hook_backward(self, source: Source, output: Any) -> None:
         with self.lock:
@@ -141,7 +191,7 @@ class Router:
         with self.lock:
             self._unfinished.discard(lookup)
             if not graph_is_kept:  # Users often keep the loss, and with it the graph's hooks.
-                lookup.ids = []
+                lookup.call = None
 
     def lost(self, source: Source | None, error: BaseException) -> None:
         self.failure = self.failure or error
@@ -154,18 +204,38 @@ class Router:
                 f"{change} after the delta tracker attached, so rows were missed. "
                 "Create the tracker after sharding, quantizing or resizing the model."
             )
-        unfinished: dict[Ledger, list[Tensor]] = {ledger: [] for ledger in self._ledgers.values()}
-        for lookup in self._unfinished:
-            for ledger, ids in lookup.ids:
-                if ledger.table.trains:
-                    unfinished[ledger].append(ids)
+        marked: dict[Table, list[Tensor]] = defaultdict(list)
+        unfinished: dict[Table, list[Tensor]] = defaultdict(list)
         self._seals += 1
-        for ledger, waiting in unfinished.items():
-            try:
-                ledger.seal(waiting)
-            except BaseException as error:
-                self.failure = self.failure or error
-                raise
+        try:
+            self._wait_for_device()
+            for marks in self._marks.values():
+                for table, ids in marks.take().items():
+                    marked[table].append(ids)
+            for lookup in self._unfinished:
+                if lookup.call is not None and not is_freed(lookup.call.ids):
+                    for table, ids in self._split(lookup.source(), lookup.call):
+                        unfinished[table] += [ids] * table.trains
+            for table, ledger in self._ledgers.items():
+                ledger.seal(marked[table], unfinished[table])
+            self._wait_for_device()
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+
+    def _wait_for_device(self) -> None:
+        """Lookups and a read may be on different streams, and each frees what the other used."""
+        for stream in self._streams:
+            torch.cuda.synchronize(stream.device)
+
+    def check_children(self) -> None:
+        for source in self._children.take():
+            with suppress(Unreadable):
+                if any(part.is_shared() for table in source.tables for part in table.parts()):
+                    self.failure = Unseen("a forked process trains tables in shared memory")
+
+    def locks(self) -> list[Any]:
+        return [self.lock]
 
     def unhook(self) -> None:
         self._wiring.remove()

@@ -251,6 +251,7 @@ class ModelDeltaTracker:
     def _sealed(self, forgive: bool = False) -> Iterator[list[Ledger]]:
         _, ledgers, router = self._parts()
         with router.lock, bookkeeping():
+            router.check_children()
             if forgive:
                 router.failure = None
             if router.failure is not None:

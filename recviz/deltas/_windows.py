@@ -9,19 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recviz import _native
-from recviz._native import address
+from recviz.deltas._device_values import DeviceValues
 from recviz.deltas._modes import TrackingMode
 from recviz.model import Table, where
 from recviz.model._first_values import FirstValues
 from recviz.model._tensors import as_array, take_rows
 
-# Up to this many rows, a flag for every row is the cheapest way to note an id.
-_BITMAP_ROWS = 1 << 24
-# Up to this many, a direct map to slots (4 bytes a row) is worth its size from the start.
+# Up to this many rows, a direct map to slots (4 bytes a row) is worth its size from the start.
 _DIRECT_ROWS = 1 << 20
 _WELL_FILLED = 0.6
-# What one table may queue before duplicates are removed, which waits for an accelerator.
+# What one table may queue before duplicates are removed.
 _QUEUE_BYTES = 16 << 20
 
 
@@ -70,86 +67,62 @@ def distinct(ids: list[Tensor], rows: int) -> Tensor:
 
 
 class IdWindow:
-    """The rows looked up since `take`. Adding never waits for the device until a queue fills."""
+    """The rows since `take` that Marks do not cover: those of a vast table, or given by hand."""
 
     def __init__(self, rows: int, redirects: bool) -> None:
         self._rows = rows
         self._redirects = redirects
-        # The compiled loops keep a bit for a row. Flags have a last entry for ids out of range.
-        self._bits: np.ndarray | None = None
-        self._flags: Tensor | None = None
         self._queue: list[Tensor] = []
         self._queued = 0
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
-        rows, ids = self._rows, ids.long()
-        if rows <= _BITMAP_ROWS and _native.built and ids.is_cpu and type(ids) is Tensor:
-            if self._bits is None:
-                self._bits = np.zeros(rows // 64 + 1, np.uint64)
-                self._marking = rows, 0 if self._redirects else -1, address(self._bits)
-            ids = ids.contiguous()
-            _native.mark(ids.data_ptr(), ids.numel(), *self._marking)
-            return
-        ids = redirected(ids, rows) if self._redirects else ids
-        if rows <= _BITMAP_ROWS:
-            flags = (
-                ids.new_zeros(rows + 1, dtype=torch.bool) if self._flags is None else self._flags
-            )
-            self._flags = flags.to(ids.device).index_fill_(0, ids.clamp(-1, rows), True)
-            return
-        self._queue.append(ids.clone())
+        self._queue.append(redirected(ids, self._rows) if self._redirects else ids.clone())
         self._queued += 8 * len(ids) + 256
         # Waiting until the queue outweighs what is already sorted keeps the total cost linear.
         if self._queued > max(_QUEUE_BYTES, 2 * self._queue[0].nbytes):
-            self._queue = [] if ids.is_meta else [distinct(self._queue, rows)]
-            self._queued = 0
+            self._queue, self._queued = [distinct(self._queue, self._rows)], 0
 
     def take(self) -> DeltaRows | None:
-        bits, flags, queue = self._bits, self._flags, self._queue
-        self._queue, self._queued = [], 0
-        if queue:
-            return DeltaRows(distinct(queue, self._rows), None)
-        marked = flagged = None
-        if bits is not None:
-            count = _native.unmark(address(bits), len(bits), 0)
-            ids = torch.empty(count, dtype=torch.int64, device="cpu")
-            _native.unmark(address(bits), len(bits), ids.data_ptr())
-            marked = DeltaRows(ids, None)
-        if flags is not None:
-            flagged = DeltaRows(where(flags[:-1]), None)
-            flags.zero_()
-        return merge(flagged, marked)
+        queue, self._queue, self._queued = self._queue, [], 0
+        return DeltaRows(distinct(queue, self._rows), None) if queue else None
 
 
 class ValueWindow:
     """The rows looked up since `take`, with what `read` gave at the first or the last lookup.
 
-    On the CPU only new rows are read. Asking an accelerator which are new would stall it, so there
-    every id's value is queued, as it is when the last one is wanted or the user gives them.
+    On the CPU only new rows are read, unless the last value is wanted or the user gives them.
     """
 
     def __init__(self, table: Table, mode: TrackingMode, read: Callable[[Tensor], Tensor]) -> None:
         self._table, self._mode, self._read = table, mode, read
         self._last = mode is TrackingMode.MOMENTUM_LAST
         self._stray = 0 if table.redirects else -1
-        # Only one of the first two has rows at any time, and the settled rows are older.
+        # Only one of the first three has rows at any time, and the settled rows are older.
+        self._on_device: DeviceValues | None = None
         self._first: FirstValues | None = None
         self._queue: list[tuple[Tensor, Tensor]] = []
         self._queued = 0
         self._settled: DeltaRows | None = None
 
     def add(self, ids: Tensor, values: Tensor | None = None) -> None:
+        if values is not None or not ids.is_cuda:
+            self._settle_device()
         if values is None and ids.is_cpu and not self._last:
             self._claim(as_array(ids.long().contiguous()))
             return
         self._settle_first()
         rows = self._table.held
         ids = (redirected(ids, rows) if self._table.redirects else ids).to(torch.int64, copy=True)
+        by_hand = values is not None
         values = self._read(ids.clamp(0, rows - 1)) if values is None else values.clone()
+        if ids.is_cuda and not by_hand:
+            self._settle_queue()
+            self._on_device = self._on_device or DeviceValues(rows, values, self._last)
+            self._on_device.add(ids, values)
+            return
         self._queue.append((ids, values))
         self._queued += ids.nbytes + values.nbytes + 512
-        held = 0 if self._settled is None else 2 * self._settled.ids.nbytes
-        if self._queued > (held if ids.is_cpu else max(held, _QUEUE_BYTES)):
+        if self._queued > (0 if self._settled is None else 2 * self._settled.ids.nbytes):
             self._settle_queue()
 
     def _claim(self, ids: np.ndarray) -> None:
@@ -164,9 +137,13 @@ class ValueWindow:
         older = self._settled
         self._settled = merge(newer, older) if self._last else merge(older, newer)
 
+    def _settle_device(self) -> None:
+        if self._on_device is not None:
+            self._settle(DeltaRows(*self._on_device.take()))
+            self._on_device = None
+
     def _settle_queue(self) -> None:
-        queue = [pair for pair in self._queue if not pair[0].is_meta]
-        self._queue, self._queued = [], 0
+        queue, self._queue, self._queued = self._queue, [], 0
         if queue:
             ids, values = (
                 torch.cat([t.to(own[-1].device) for t in own]) for own in zip(*queue, strict=True)
@@ -192,5 +169,6 @@ class ValueWindow:
     def take(self) -> DeltaRows | None:
         self._settle_first()
         self._settle_queue()
+        self._settle_device()
         rows, self._settled = self._settled, None
         return rows

@@ -7,13 +7,12 @@ from recviz.model._adapters._base import (
     Place,
     Source,
     Table,
-    Unreadable,
     Unseen,
     is_ids,
     overrides_forward,
 )
 from recviz.model._guard import Notes, bookkeeping, warn, world
-from recviz.model._tensors import where
+from recviz.model._tensors import Unreadable, where
 
 __all__ = [
     "Call",

@@ -20,10 +20,17 @@ class Clock:
         self.step = 0
         # The modules that have run in this step, with None for the whole model.
         self.ran: set[object] = set()
+        self._ahead: dict[object, int] = {}
 
     @property
     def steps(self) -> int:
-        return self.step + bool(self.ran)
+        return max(self.step + bool(self.ran), max(self._ahead.values(), default=-1) + 1)
+
+    def step_ahead(self, module: object) -> int:
+        """The step that a pipeline's lookup is for: it runs one or two calls before the model's."""
+        coming = self.step + bool(self.ran)
+        step = self._ahead[module] = min(max(self._ahead.get(module, -1) + 1, coming), coming + 1)
+        return step
 
     def repeats(self, module: object | None) -> bool:
         """Whether calling `module`, or the whole model if None, starts this step's work again."""

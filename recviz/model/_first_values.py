@@ -42,7 +42,8 @@ class FirstValues:
             if self.store.size > first:
                 values = self._read(torch.from_numpy(self.store.records["row"][first:].copy()))
                 if values.dtype is not self.dtype:  # The model was cast.
-                    self._widen(torch.promote_types(values.dtype, self.dtype))
+                    wider = max(values.dtype, self.dtype, torch.float32, key=lambda t: t.itemsize)
+                    self._widen(wider)
                 self.store.records["value"][first:] = as_array(values.to("cpu", self.dtype))
             return done
 

@@ -132,9 +132,15 @@ class Hook:
     def _deliver(self, call: Call | None) -> None:
         self._action()
 
+    def _captured(self) -> None:
+        """Called in place of the action, whose operations a CUDA graph would record."""
+
     def run(self, read: Callable[..., Call | None], *inputs: Any) -> None:
         try:
             if not _is_real():
+                return
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._captured()
                 return
             if not torch._C._len_torch_dispatch_stack():
                 self._deliver(read(*inputs))
@@ -225,6 +231,9 @@ class LookupHook(Hook):
                 weights,
                 call.examples,
             )
+
+    def _captured(self) -> None:
+        raise Unseen("it was captured in a CUDA graph, whose replays run no hooks")
 
     def _read(self, args: Any, extra: Any) -> Call | None:
         source = self._source

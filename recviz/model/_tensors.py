@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,13 +14,37 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _BITS = {1: torch.uint8, 2: torch.int16}
 
 
+class Unreadable(Exception):
+    """A table's weights cannot be read safely. Its lookups can still be counted."""
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its memory has been given back, so that reading it would crash the process."""
+    return type(tensor) is Tensor and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype is torch.float64 else values.float()
+
+
+def for_numpy(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    tensor = tensor.detach()
+    return tensor if tensor.dtype in _NUMPY_FLOATS else tensor.view(_BITS[tensor.itemsize])
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """A view of a CPU tensor. A float type that numpy lacks comes as its bits, in integers."""
-    if tensor.is_floating_point():
-        tensor = tensor.detach()
-        tensor = tensor if tensor.dtype in _NUMPY_FLOATS else tensor.view(_BITS[tensor.itemsize])
     # Not by way of `Tensor.numpy`, after which the user could never resize that tensor again.
-    return np.from_dlpack(tensor)
+    return np.from_dlpack(for_numpy(tensor))
+
+
+def beside(other: Tensor, values: Tensor) -> Tensor:
+    """`values` on the device of `other`. A copy from pinned memory does not wait for a GPU."""
+    if other.is_cuda and values.is_cpu:
+        return values.pin_memory().to(other.device, non_blocking=True)
+    return values.to(other.device)
 
 
 def row_source(values: Tensor) -> tuple[int, int, int] | None:
@@ -32,7 +53,9 @@ def row_source(values: Tensor) -> tuple[int, int, int] | None:
         return None
     strides, size, start = values.stride(), values.itemsize, values.data_ptr()
     packed = len(strides) == 2 and strides[1] == 1
-    return (start, size * strides[0], size * values.shape[1]) if packed and start else None
+    if not (packed and start) or is_freed(values):
+        return None
+    return start, size * strides[0], size * values.shape[1]
 
 
 def where(mask: Tensor) -> Tensor:
@@ -44,8 +67,9 @@ def where(mask: Tensor) -> Tensor:
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     """`values[rows]`, for any tensor, the user's too."""
-    rows = rows.to(values.device, non_blocking=values.is_cuda)
-    source = row_source(values)
+    if is_freed(values):
+        raise Unreadable("its weights are freed in mid-step")
+    rows, source = beside(values, rows), row_source(values)
     if source is None:
         return torch.index_select(values, 0, rows)
     (start, stride, width), count, held = source, rows.shape[0], values.shape[0]
@@ -57,26 +81,3 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     if _native.gather(start, held, stride, width, rows.data_ptr(), count, out.data_ptr()) < count:
         raise IndexError(f"A row is out of range for a table of {held:,} rows.")
     return out
-
-
-class Transfer:
-    """Copies to the host that the training thread starts, and does not wait for."""
-
-    def __init__(self) -> None:
-        self._events: dict[Any, Any] = {}
-
-    def start(self, tensor: Tensor) -> np.ndarray:
-        """The tensor on the host, which may be read after `wait`. On the CPU it is no copy."""
-        if not tensor.is_cuda:
-            return as_array(tensor.cpu())
-        # torch puts the result in pinned memory, and queues the copy behind the stream's work.
-        host, stream = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device)
-        self._events[stream] = stream.record_event()
-        return as_array(host)
-
-    def is_done(self) -> bool:
-        return all(event.query() for event in self._events.values())
-
-    def wait(self) -> None:
-        while not self.is_done():  # Synchronising would spin on a core.
-            time.sleep(0.0005)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -11,10 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from recviz.model._adapters._base import Call, Source, Unseen
-from recviz.model._adapters._torch import SubclassSource
+from recviz.model._adapters._torch import OTHER_READ, SubclassSource
 from recviz.model._hooks import (
     Callers,
     Hook,
@@ -25,19 +25,15 @@ from recviz.model._hooks import (
     never_compiled_alone,
 )
 
-# The keys under which modules hold recviz's hooks.
-_ours: set[int] = set()
+# Modules hold recviz's hooks under negative keys. torch numbers hooks from 0 in each process, so
+# its next number may be that of a hook in a model that was loaded whole.
+_keys = itertools.count(-1, -1)
+_Hooks = OrderedDict[int, Any]
 
 
-def _reduce_without_ours(hooks: OrderedDict[int, Any], protocol: int) -> tuple[Any, ...]:
+def _reduce_without_ours(hooks: _Hooks, protocol: int) -> tuple[Any, ...]:
     """Makes a copy or a pickle of a module's hooks leave out recviz's."""
-    others = [(key, hook) for key, hook in hooks.items() if key not in _ours]
-    return OrderedDict, (), None, None, iter(others)
-
-
-def _dicts(handle: RemovableHandle) -> list[Any]:
-    found = (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref))
-    return [hooks for hooks in found if hooks is not None]
+    return OrderedDict, (), None, None, iter([item for item in hooks.items() if item[0] >= 0])
 
 
 class _Interceptor(TorchFunctionMode):
@@ -64,10 +60,6 @@ class _Interceptor(TorchFunctionMode):
         self._ever_seen |= call is not None
         return call
 
-    def _is_on(self) -> bool:
-        depth = torch._C._len_torch_function_stack()
-        return depth > 0 and torch._C._get_function_stack_at(depth - 1) is self
-
     def start(self) -> None:
         self.stop()  # An interrupt skips the hook that would have.
         torch._C._push_on_torch_function_stack(self)
@@ -77,8 +69,15 @@ class _Interceptor(TorchFunctionMode):
     def stop(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self._callers.leave()
-        if self._is_on():
-            torch._C._pop_torch_function_stack()
+        # After an interrupt, other modes may lie above this one.
+        depth = torch._C._len_torch_function_stack()
+        modes = [torch._C._get_function_stack_at(at) for at in range(depth)]
+        for at, mode in enumerate(modes):
+            if mode is self:
+                for _ in modes[at:]:
+                    torch._C._pop_torch_function_stack()
+                for above in modes[at + 1 :]:
+                    torch._C._push_on_torch_function_stack(above)
 
     def finish(self, output: Any) -> None:
         self.stop()
@@ -87,17 +86,17 @@ class _Interceptor(TorchFunctionMode):
 
     def _check(self) -> None:
         if not self._ever_seen:
-            raise Unseen("its `forward` reads the weight other than by a tensor of ids")
+            raise Unseen(OTHER_READ)
 
 
 class Wiring:
     """All the hooks that one tracker has on a model."""
 
     def __init__(self, sources: Sequence[Source], receiver: Receiver) -> None:
-        self._handles: list[RemovableHandle] = []
-        self._interceptors: list[_Interceptor] = []
+        self._entries: list[tuple[_Hooks, int]] = []
+        self._undo: list[Callable[[], None]] = []
         self._fail = partial(receiver.lost, None)
-        self._readers: list[RemovableHandle] = []
+        self._readers: list[tuple[_Hooks, int]] = []
         callers: dict[Source | None, Callers | None] = {None: None}
         for source in sources:
             cover = source.covered_by
@@ -108,29 +107,33 @@ class Wiring:
         _forget_compiled_code()
 
     def _watch(self, source: Source, hook: LookupHook) -> None:
-        module = source.module
+        module: Any = source.module
+        self._undo += source.prepare()
         if isinstance(source, SubclassSource):
             mode = _Interceptor(source, hook)
-            self._interceptors.append(mode)
+            self._undo.append(mode.stop)
             self._around(module, Switch(mode.start, self._fail), Switch(mode.finish, self._fail))
         elif source.reads_output:
-            self._keep(module.register_forward_hook(hook))
+            self._add(hook, module._forward_hooks)
         else:
-            self._readers.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-            self._keep(self._readers[-1])
+            key = self._add(hook, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+            self._readers.append((module._forward_pre_hooks, key))
 
-    def _keep(self, handle: RemovableHandle) -> None:
-        self._handles.append(handle)
-        _ours.add(handle.id)
-        for hooks in _dicts(handle):
-            hooks.__reduce_ex__ = partial(_reduce_without_ours, hooks)
+    def _add(self, hook: Hook, hooks: Any, *flags: Any, first: bool = False) -> int:
+        """`flags` are the module's other dicts, which say how the hook is called."""
+        key = next(_keys)
+        for each in (*flags, hooks):
+            each[key] = hook if each is hooks else True
+            each.__reduce_ex__ = partial(_reduce_without_ours, each)
+            self._entries.append((each, key))
+        hooks.move_to_end(key, last=not first)
+        return key
 
     def stay_last(self) -> None:
         """Get behind any pre-hook that was added since, as it may change the ids."""
-        for handle in self._readers:
-            hooks = handle.hooks_dict_ref()
-            if hooks is not None and len(hooks) > 1 and not _ours.issuperset(hooks):
-                hooks.move_to_end(handle.id)
+        for hooks, key in self._readers:
+            if len(hooks) > 1 and max(hooks) >= 0 and key in hooks:
+                hooks.move_to_end(key)
 
     def bracket(
         self, module: nn.Module, enter: Callable[[], None], leave: Callable[[], None]
@@ -140,23 +143,21 @@ class Wiring:
 
     def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
         """Call `action` with the module's output, in eager code."""
-        hook = OutputHook(action, self._fail)
-        self._keep(module.register_forward_hook(hook, prepend=True))
+        self._add(OutputHook(action, self._fail), module._forward_hooks, first=True)
 
     def _around(self, module: nn.Module, before: Hook, after: Hook, first: bool = False) -> None:
-        self._keep(module.register_forward_pre_hook(before, prepend=first))
-        self._keep(module.register_forward_hook(after, prepend=not first, always_call=True))
+        self._add(before, module._forward_pre_hooks, first=first)
+        always = module._forward_hooks_always_called
+        self._add(after, module._forward_hooks, always, first=not first)
 
     def remove(self) -> None:
-        handles, self._handles, self._readers = self._handles, [], []
-        for handle in handles:
-            handle.remove()
-            _ours.discard(handle.id)
-        for hooks in (hooks for handle in handles for hooks in _dicts(handle)):
-            if _ours.isdisjoint(hooks):
+        entries, self._entries, self._readers = self._entries, [], []
+        for hooks, key in reversed(entries):
+            hooks.pop(key, None)
+            if min(hooks, default=0) >= 0:
                 vars(hooks).pop("__reduce_ex__", None)
-        while self._interceptors:
-            self._interceptors.pop().stop()
+        while self._undo:
+            self._undo.pop()()
 
 
 def _forget_compiled_code() -> None:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from difflib import get_close_matches
-from inspect import signature
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
+from pyarrow import compute
 from torchrec import KeyedJaggedTensor
 
 from recviz._names import listing
-
-# Either setting would do, since nulls are dropped. Late polars 1.x warns unless given one, and
-# early 1.x has no such argument.
-_EXPLODE = dict.fromkeys({"empty_as_null"} & signature(pl.Series.explode).parameters.keys(), False)
 
 
 def to_kjt(frame: pl.DataFrame, features: Sequence[str]) -> KeyedJaggedTensor:
@@ -63,7 +60,7 @@ def _column(frame: pl.DataFrame, name: str) -> pl.Series:
         ) from None
 
 
-def _bags(column: pl.Series) -> tuple[NDArray[np.int64], NDArray[np.integer | np.bool_]]:
+def _bags(column: pl.Series) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The column's ids, end to end, and how many of them each cell holds."""
     name, dtype = column.name, column.dtype
     inner = dtype.inner if isinstance(dtype, pl.List | pl.Array) else dtype
@@ -79,26 +76,18 @@ def _bags(column: pl.Series) -> tuple[NDArray[np.int64], NDArray[np.integer | np
         raise TypeError(
             f"Column {name!r} is {dtype}, but ids are integers or lists of integers. {mend}"
         )
-    column = column.alias("ids")  # polars would read a name such as "^a.*$" as a pattern.
-    if not dtype.is_nested():
-        present = (
-            column.is_not_null().to_numpy() if column.has_nulls() else np.ones(len(column), bool)
-        )
-        return _int64(column, name), present
-
-    if isinstance(dtype, pl.Array):
-        column = column.arr.to_list()
-    lengths = column.list.len().fill_null(0).to_numpy()
-    ids = _int64(column.explode(**_EXPLODE), name)
-    if len(ids) < lengths.sum():  # Rare and slower, so only once nulls are known to be inside.
-        lengths = column.list.drop_nulls().list.len().fill_null(0).to_numpy()
-    return ids, lengths
-
-
-def _int64(ids: pl.Series, name: str) -> NDArray[np.int64]:
+    # In Arrow, since polars' own operations hang in a DataLoader's forked worker.
+    if "128" in str(inner):  # Arrow has no such integers, but reads them as text.
+        column = column.cast(pl.List(pl.String) if dtype.is_nested() else pl.String)
+    ids, cells = column.to_arrow(), np.arange(len(column))
+    if dtype.is_nested():
+        sizes = compute.list_value_length(ids).fill_null(0).to_numpy()
+        ids, cells = ids.flatten(), cells.repeat(sizes)
+    if ids.null_count:
+        ids, cells = ids.drop_null(), cells[ids.is_valid().to_numpy(zero_copy_only=False)]
     try:
-        return (ids.drop_nulls() if ids.has_nulls() else ids).cast(pl.Int64).to_numpy()
-    except pl.exceptions.InvalidOperationError:
+        return ids.cast(pa.int64()).to_numpy(), np.bincount(cells, minlength=len(column))
+    except pa.ArrowInvalid:
         raise ValueError(
             f"Column {name!r} holds ids that do not fit in int64. If they are hashes, take "
             "them modulo the table's number of rows."

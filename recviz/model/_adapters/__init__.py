@@ -70,7 +70,7 @@ def _survey(model: nn.Module) -> Found:
     adapters = [
         import_module(f"{__name__}.{name}").adapt
         for library, name in _ADAPTERS
-        if library in sys.modules
+        if sys.modules.get(library)
     ]
     found = Found()
     _walk(Place(unwrap(model), "", None), adapters, found, set())

@@ -7,20 +7,18 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recviz.model._tensors import take_rows
+from recviz.model._tensors import at_least_float32, take_rows
 
 ID_TYPES = (torch.int64, torch.int32)
+_NARROW_TYPES = (torch.int16, torch.int8, torch.uint8)
 
 
 class Unsupported(Exception):
     """An adapter knows this module holds tables, and cannot follow them. The text says why."""
-
-
-class Unreadable(Exception):
-    """A table's weights cannot be read safely. Its lookups can still be counted."""
 
 
 class Unseen(Exception):
@@ -39,11 +37,15 @@ class Table:
     rewrites = False
     # Whether an out-of-range id reads and trains local row 0, where other modules raise.
     redirects = False
-    # Whether every rank of a sharded model holds all of it.
+    # Whether other ranks of a sharded model hold the same rows, and train them on other batches.
     replicated = False
     sharded = False
     # Whether its last local row takes the ids that a managed-collision module has no slot for.
     overflows = False
+    # Why its counts are not those of the model's ids, if they are not.
+    miscounted: str | None = None
+    # The local rows whose weights this process has, if it looks up others too.
+    stored_rows: range | None = None
 
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
@@ -57,7 +59,7 @@ class Table:
 
     @property
     def is_replica(self) -> bool:
-        """Whether each rank of a job has all of it, and looks up only its own batches there."""
+        """Whether other ranks have these rows too, and each looks up only its own batches."""
         return self.replicated or not self.sharded
 
     @property
@@ -79,6 +81,11 @@ class Table:
         pieces = [take_rows(part, rows) for part in self.parts()]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
+    def stores(self, rows: np.ndarray) -> np.ndarray:
+        """For which of these rows `read` gives the weights."""
+        span = range(self.held) if self.stored_rows is None else self.stored_rows
+        return (rows >= span.start) & (rows < span.stop)
+
     def in_one_piece(self) -> Tensor | None:
         """The live storage, if `read` does no more than pick its rows."""
         parts = self.parts()
@@ -86,7 +93,7 @@ class Table:
 
     def decode(self, stored: Tensor) -> Tensor:
         """The values of rows from `read`, in float32 or wider."""
-        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+        return at_least_float32(stored)
 
     def parameter(self) -> Tensor | None:
         """What gets the gradient, if an optimizer applies it later and not during backward."""
@@ -159,6 +166,10 @@ class Source:
     raw_ids = False
     # What goes wrong if it is given a variable batch, as the end of a sentence.
     variable_batch_trap: str | None = None
+    # Whether a pipeline calls it before the model's call that it is for.
+    runs_ahead = False
+    # Whether the module may or may not look up the ids that follow its last offset.
+    may_read_past_offsets = False
 
     def __init__(self, module: nn.Module, feeds: Mapping[str, Sequence[Table]]) -> None:
         self.module = module
@@ -169,6 +180,10 @@ class Source:
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """The call, or None if the module itself will reject it. Dynamo traces this."""
         raise NotImplementedError
+
+    def prepare(self) -> list[Callable[[], None]]:
+        """Arrange whatever `read` needs besides a hook. Returns what undoes that."""
+        return []
 
     def keep(self, tables: Container[Table]) -> None:
         """Stop routing ids to any table but these."""
@@ -222,6 +237,10 @@ class Found:
     watched: set[nn.Module] = field(default_factory=set)
     owners: dict[int, Table] = field(default_factory=dict)
 
+    def leave_out(self, table: str, holder: nn.Module, reason: object) -> None:
+        """One table cannot be followed, though the others of its collection can."""
+        self.unsupported[table] = f"table of a {type(holder).__name__}: {reason}"
+
 
 class Place(NamedTuple):
     """A module and where it sits. `path` is its prefix in the model's `state_dict`."""
@@ -248,6 +267,11 @@ def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name:
 
 def is_ids(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in ID_TYPES
+
+
+def widened(value: Any) -> Any:
+    """Narrow integers as int64, which is how pooling modules take them. Anything else as it is."""
+    return value.long() if isinstance(value, Tensor) and value.dtype in _NARROW_TYPES else value
 
 
 def overrides_forward(module: nn.Module, *bases: type[nn.Module]) -> bool:

@@ -22,12 +22,13 @@ from recviz.model._adapters._base import (
     Place,
     Source,
     Table,
-    Unreadable,
     Unsupported,
     argument,
     is_ids,
     overrides_forward,
+    widened,
 )
+from recviz.model._tensors import Unreadable, beside, take_rows
 
 _KERNELS = (FusedKernel, DenseKernel, InferenceKernel)
 _STORES = ("weights", "weights_dev", "weights_host", "weights_uvm")
@@ -44,17 +45,34 @@ class Kernel:
         self.module = module
         self._stores = [name for name in _STORES if hasattr(module, name)]
         specs = module.embedding_specs if isinstance(module, FusedKernel) else ()
-        self._cached = {i for i, spec in enumerate(specs) if spec[2].name == "MANAGED_CACHING"}
+        self.cached = {i for i, spec in enumerate(specs) if spec[2].name == "MANAGED_CACHING"}
         self._addresses: list[int] = []
         self._views: list[Tensor] = []
         self._momenta: list[Tensor] = []
 
     def view(self, index: int) -> Tensor:
-        module = self.module
-        if index in self._cached:
-            # Updates stay in the cache until a row is evicted. Flushing it would round
-            # stochastically, and so change the training that is being watched.
+        if index in self.cached:
             raise Unreadable("its newest rows are in FBGEMM's GPU cache")
+        return self._view(index)
+
+    def read(self, index: int, rows: Tensor) -> Tensor:
+        """A cached row is newer than the table's. It is looked up there, since flushing the cache
+        may round stochastically, and so change the training that is being watched.
+        """
+        module, stored = self.module, take_rows(self._view(index), rows)
+        if index not in self.cached or not len(rows):
+            return stored
+        if module.prefetch_pipeline:
+            raise Unreadable("another stream moves its rows through FBGEMM's GPU cache")
+        keys = module.cache_hash_size_cumsum[module.feature_table_map.index(index)]
+        slots = torch.ops.fbgemm.lxu_cache_lookup(
+            keys + beside(keys, rows), module.lxu_cache_state, module.total_cache_hash_size
+        )
+        newer = take_rows(module.lxu_cache_weights, slots.clamp(min=0))[:, : stored.shape[1]]
+        return torch.where(slots[:, None] >= 0, newer.to(stored.dtype), stored.to(newer.device))
+
+    def _view(self, index: int) -> Tensor:
+        module = self.module
         buffers = module._buffers  # Several times quicker than the module's attributes.
         addresses = [
             (buffers[name] if name in buffers else getattr(module, name)).data_ptr()
@@ -76,7 +94,10 @@ class Kernel:
             if not module.weight_initialized:
                 raise Unreadable("its weights are not initialised")
             return [rows for rows, _ in module.split_embedding_weights(split_scale_shifts=False)]
-        views: list[Tensor] = module.split_embedding_weights()
+        try:
+            views: list[Tensor] = module.split_embedding_weights()
+        except RuntimeError:
+            raise Unreadable("its weights are swapped out in mid-step") from None
         if not views[0].is_floating_point():
             raise Unreadable("it trains in 8 bits")
         return views
@@ -112,6 +133,17 @@ class KernelTable(Table):
             raise Unreadable("this process holds none of its weights")
         return [kernel.view(index) for kernel, index in self.shards]
 
+    def read(self, rows: Tensor) -> Tensor:
+        if not self._is_cached():
+            return super().read(rows)
+        return torch.cat([kernel.read(index, rows) for kernel, index in self.shards], dim=1)
+
+    def in_one_piece(self) -> Tensor | None:
+        return None if self._is_cached() else super().in_one_piece()
+
+    def _is_cached(self) -> bool:
+        return any(index in kernel.cached for kernel, index in self.shards)
+
 
 class PackedTable(KernelTable):
     """A table of the inference kernel, stored as bytes. If pruned, it keeps its original rows."""
@@ -140,7 +172,7 @@ class PackedTable(KernelTable):
         return remappings[start:end]
 
     def parts(self) -> list[Tensor]:
-        if self._kind not in _FLOATS and self._kind not in _BITS:
+        if self._kind not in (*_FLOATS, *_BITS, "fp8"):
             raise Unreadable(f"{self._kind} rows cannot be decoded")
         parts = super().parts()
         if (len(self._remapping()) or len(parts[0])) != self.rows:
@@ -151,7 +183,7 @@ class PackedTable(KernelTable):
         remapping = self._remapping()
         if not len(remapping):
             return super().read(rows)
-        moved = remapping[rows.to(remapping.device)]
+        moved = remapping[beside(remapping, rows)]
         return super().read(moved.clamp(min=0)) * (moved >= 0)[:, None]
 
     def in_one_piece(self) -> None:
@@ -162,6 +194,14 @@ class PackedTable(KernelTable):
             dtype = _FLOATS[self._kind]
             return stored[:, : self.dim * dtype.itemsize].contiguous().view(dtype).float()
         module = self.shards[0][0].module
+        if self._kind == "fp8":
+            layout = module.fp8_exponent_bits, module.fp8_exponent_bias
+            codes = stored[:, : self.dim].contiguous()
+            return (
+                torch.ops.fbgemm.HFP8QuantizedToFloat(codes, *layout)
+                if len(codes)
+                else codes.float()
+            )
         bits, extra = _BITS[self._kind], module.scale_bias_size_in_bytes
         width = self.dim * bits // 8
         codes_at, scale_at = (0, width) if module.reverse_qparam else (extra, 0)
@@ -190,6 +230,7 @@ class KernelSource(Source):
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         ids, offsets = argument(args, kwargs, 0, "indices"), argument(args, kwargs, 1, "offsets")
+        ids, offsets = widened(ids), widened(offsets)
         if not is_ids(ids) or not is_ids(offsets):
             return None
         lengths = offsets[1:] - offsets[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +18,13 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbedd
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
+from torchrec.distributed.train_pipeline.runtime_forwards import EmbeddingPipelinedForward
 
-from recviz.model._adapters._base import Found, Place, Route, Table, Unreadable, Unsupported
+from recviz.model._adapters._base import Call, Found, Place, Route, Table, Unsupported
+from recviz.model._adapters._early import EarlyCopies
 from recviz.model._adapters._fbgemm import DenseKernel, Kernel, KernelTable
 from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_overflow
+from recviz.model._tensors import Unreadable
 
 _TOWERS = (ShardedEmbeddingTower, ShardedEmbeddingTowerCollection)
 
@@ -38,6 +42,10 @@ class ShardSource(BatchSource):
         # By position: a key repeats for each table and each column shard that it feeds.
         return self._fixed
 
+    @property
+    def runs_ahead(self) -> bool:  # type: ignore[override]
+        return isinstance(vars(self._owner).get("forward"), EmbeddingPipelinedForward)
+
 
 class InputSource(BatchSource):
     """This rank's own batch, on its way into a sharded collection."""
@@ -45,11 +53,21 @@ class InputSource(BatchSource):
     counts_rows = False
 
     def __init__(
-        self, entrance: nn.Module, feeds: Any, collection: Any, lookups: list[Any]
+        self, entrance: nn.Module, feeds: Any, collection: Any, lookups: list[Any], found: Found
     ) -> None:
         super().__init__(entrance, feeds, entrance)
+        self._peers = found.modules.values()
         self._collection = collection
         self._trap = _variable_batch_trap(collection, lookups)
+
+    def prepare(self) -> list[Callable[[], None]]:
+        self._early = EarlyCopies.on(self.module, self._peers)
+        return [self._early.release]
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        if torch.compiler.is_dynamo_compiling():
+            return super().read(args, kwargs)
+        return self._early.read(args[0] if args else kwargs.get("features"))
 
     @property
     def variable_batch_trap(self) -> str | None:  # type: ignore[override]
@@ -76,7 +94,11 @@ def _variable_batch_trap(module: Any, lookups: list[Any]) -> str | None:
         return "drops the gradient where it expands the batch, so its tables silently stop learning"
     if torch.device(module._device or "cpu").type != "cpu":
         return None
-    if any(isinstance(op._emb_module, DenseKernel) for each in lookups for op in each._emb_modules):
+    if any(
+        isinstance(getattr(op, "_emb_module", None), DenseKernel)
+        for each in lookups
+        for op in each._emb_modules
+    ):
         return "fails on the CPU, where data-parallel and dense-kernel tables do not support one"
     if any(len(lookup._emb_modules) > 1 for lookup in lookups):
         return "fails on the CPU when tables that are sharded alike need different kernels"
@@ -94,31 +116,42 @@ def _adapt_training(place: Place, found: Found) -> None:
         for c in configs
     }
     lookups = [x.module if isinstance(x, DistributedDataParallel) else x for x in module._lookups]
-    kernels = {op: Kernel(op._emb_module) for lookup in lookups for op in lookup._emb_modules}
-    held = [(shard, op, i) for op in kernels for i, shard in enumerate(op.config.embedding_tables)]
+    ops = [op for lookup in lookups for op in lookup._emb_modules]
+    held = [(shard, op, i) for op in ops for i, shard in enumerate(op.config.embedding_tables)]
+    # In 2D sharding, each group of ranks has the whole model.
+    in_groups = getattr(module._env, "global_world_size", 0) > module._env.world_size
     for table in tables.values():
-        table.sharded, table.held, table.columns = True, 0, []
+        table.sharded, table.replicated, table.held, table.columns = True, in_groups, 0, []
+        if getattr(module, "_use_index_dedup", False):
+            table.miscounted = "with `use_index_dedup`, a row counts once for each rank's batch"
+    kernels: dict[Any, Kernel] = {}
     routes: dict[Any, list[Route]] = {}
     for shard, op, index in sorted(held, key=lambda entry: _offsets(entry[0])[1]):
         table, (first_row, first_column) = tables[shard.name], _offsets(shard)
-        if not table.shards:
+        try:
+            kernel = kernels[op] = kernels.get(op) or Kernel(op._emb_module)
+            if table.shards and first_row != table.first_row:
+                raise Unsupported("this rank holds several of its row ranges")
+        except Unsupported as error:
+            found.leave_out(table.name, module, error)
+            continue
+        if not table.shards and shard.local_rows:
             # Further column shards get the same ids again, so only the first is watched.
-            table.first_row, table.held = int(first_row), int(shard.local_rows)
             start = sum(len(s.feature_names) for s in op.config.embedding_tables[:index])
             routes.setdefault(op, []).extend(
                 Route(start + i, feature, (table,)) for i, feature in enumerate(shard.feature_names)
             )
-        elif first_row != table.first_row:
-            raise Unsupported(f"this rank holds several row ranges of {shard.name!r}")
-        table.shards.append((kernels[op], index))
+        table.first_row, table.held = int(first_row), int(shard.local_rows)
+        table.shards.append((kernel, index))
         table.columns.append((int(first_column), int(first_column + shard.local_cols)))
-        table.replicated = shard.local_metadata is None
+        table.replicated |= shard.local_metadata is None
+    tables = {name: table for name, table in tables.items() if table.name not in found.unsupported}
 
     # Feature-processed and managed-collision wrappers drive the collection without calling it.
     parent = place.parent
     wrapped = isinstance(parent, ShardedEmbeddingModule) and not isinstance(parent, _TOWERS)
     entrance: Any = parent if wrapped else module
-    inputs = InputSource(entrance, feeds_of(configs, tables), module, lookups)
+    inputs = InputSource(entrance, feeds_of(configs, tables), module, lookups, found)
     inputs.raw_ids = wrapped and (note_overflow(parent, tables) or hasattr(parent, "_itep_module"))
     found.tables += tables.values()
     found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from recviz.model._adapters._base import (
     Route,
     Source,
     Table,
-    Unreadable,
     Unseen,
     Unsupported,
     argument,
     is_ids,
     overrides_forward,
+    widened,
 )
+from recviz.model._tensors import Unreadable, beside, take_rows
 
 _PLAIN = (nn.Embedding, nn.EmbeddingBag)
+OTHER_READ = "its `forward` reads a slice of the weight, or reads it other than by a tensor of ids"
 _PLAIN_NAMES = ("Embedding", "EmbeddingBag")
 
 
@@ -69,6 +72,41 @@ class ModuleTable(Table):
         return [weight.detach()]
 
 
+class SpreadTable(ModuleTable):
+    """A DTensor, as FSDP2 makes. Every rank may look up any row, and stores a block of them."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+        super().__init__(name, module)
+        weight: Any = _weight(module)
+        self._spread, layout = weight, (weight.shape, weight.device_mesh, weight.placements)
+        (rows, columns), (first_row, first_column) = compute_local_shape_and_global_offset(*layout)
+        self.stored_rows = range(first_row, first_row + rows)
+        self.columns = [(first_column, first_column + columns)]
+
+    def read(self, rows: Tensor) -> Tensor:
+        # During a call, FSDP2 swaps in the whole weight, which it then frees.
+        self._spread = weight if is_spread(weight := _weight(self.module)) else self._spread
+        block, span = self._spread._local_tensor.detach(), self.stored_rows
+        if not span:
+            return block.new_zeros((len(rows), block.shape[1]))
+        return take_rows(block, (rows - span.start).clamp(0, len(span) - 1))
+
+    def in_one_piece(self) -> None:
+        return None
+
+
+def is_spread(tensor: Any) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "to_local")
+
+
+def _own_share(ids: Any) -> Any:
+    """Of a DTensor of ids, those that this rank counts: ranks with the same ids leave it to one."""
+    place = zip(ids.placements, ids.device_mesh.get_coordinate(), strict=True)
+    return None if any(how.is_replicate() and at for how, at in place) else ids.to_local()
+
+
 class PlainSource(Source):
     """A module whose arguments are its ids."""
 
@@ -79,7 +117,7 @@ class PlainSource(Source):
         super().__init__(module, {feature: (table,)})
         self.padding = module.padding_idx
         self._feature = feature
-        self._pooled = isinstance(module, nn.EmbeddingBag)
+        self._pooled = self.may_read_past_offsets = isinstance(module, nn.EmbeddingBag)
 
     def _route(self, keys: tuple[str, ...]) -> list[Route]:
         return [Route(0, self._feature, tuple(self._feeds[self._feature]))]
@@ -96,12 +134,15 @@ class PlainSource(Source):
         self, ids: Any, offsets: Any = None, weights: Any = None, has_last: bool = False
     ) -> Call | None:
         """Without offsets, each entry along the first axis is one bag."""
+        if offsets is not None and (is_ids(ids) or is_ids(offsets)):
+            ids, offsets = widened(ids), widened(offsets)
         if not is_ids(ids):
             return None
         training = self.module.training
         if ids.is_nested:
-            ids, offsets, has_last = ids.values(), ids.offsets(), True
-            weights = None if weights is None else weights.values()
+            return self._nested(ids, weights)
+        if type(ids) is not Tensor and is_spread(ids) and (ids := _own_share(ids)) is None:
+            return None
         if offsets is None:
             shape = ids.shape
             flat = ids if len(shape) == 1 else ids.flatten()
@@ -112,6 +153,16 @@ class PlainSource(Source):
             offsets = functional.pad(offsets, (0, 1), value=ids.shape[0])
         lengths = offsets[1:] - offsets[:-1]
         return Call(self._keys, ids, lengths, (lengths.shape[0],), training, weights)
+
+    def _nested(self, ids: Any, weights: Any) -> Call | None:
+        if ids.layout is torch.jagged and ids.lengths() is None and ids._ragged_idx == 1:
+            flat, offsets = ids.values().flatten(), ids.offsets() * ids.values().shape[1:].numel()
+            weights = None if weights is None else weights.values()
+        else:
+            bags = [bag.flatten() for bag in ids.unbind()]
+            flat, weights = torch.cat(bags), None
+            offsets = beside(flat, torch.tensor([0, *accumulate(map(len, bags))], device="cpu"))
+        return self._call(flat, offsets, weights, has_last=True)
 
 
 class SubclassSource(PlainSource):
@@ -136,8 +187,12 @@ class SubclassSource(PlainSource):
             )
         if len(args) < 2 or args[0] is not _weight(self.module):
             return None
-        if function is Tensor.__getitem__ and is_ids(args[1]):
-            return self._call(torch.where(args[1] < 0, args[1] + self.tables[0].rows, args[1]))
+        if function is Tensor.__getitem__:
+            ids = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            if is_ids(ids):
+                return self._call(torch.where(ids < 0, ids + self.tables[0].rows, ids))
+            if not torch.compiler.is_dynamo_compiling():
+                raise Unseen(OTHER_READ)
         if function in (torch.index_select, Tensor.index_select) and args[1] == 0:
             return self._call(argument(args, kwargs, 2, "index"))
         return None
@@ -152,7 +207,7 @@ class SubclassSource(PlainSource):
             not torch.compiler.is_dynamo_compiling()
             and weight._base is _weight(self.module) is not None
         ):
-            raise Unseen("its `forward` looks ids up in a slice of the weight")
+            raise Unseen(OTHER_READ)
         return False
 
 
@@ -163,7 +218,9 @@ def add_table(name: str, module: nn.Module, found: Found) -> Table:
     if table := next(filter(None, map(found.owners.get, keys)), None):
         table.aliases.append(name)
     else:
-        found.tables.append(table := ModuleTable(name, module))
+        found.tables.append(
+            table := (SpreadTable if is_spread(weight) else ModuleTable)(name, module)
+        )
     found.owners.update(dict.fromkeys(keys, table))
     return table
 

@@ -28,6 +28,7 @@ from recviz.model._adapters._base import (
     Unsupported,
     is_ids,
     overrides_forward,
+    widened,
 )
 from recviz.model._adapters._fbgemm import Kernel, KernelTable, PackedTable
 from recviz.model._adapters._torch import PlainSource, add_table
@@ -53,7 +54,7 @@ def read_batch(batch: Any, training: bool) -> Call | None:
         batch = maybe_td_to_kjt(batch, None)
     if not isinstance(batch, KeyedJaggedTensor) or not batch.keys():
         return None
-    keys, ids, lengths = tuple(batch.keys()), batch.values(), batch.lengths_or_none()
+    keys, ids, lengths = tuple(batch.keys()), widened(batch.values()), batch.lengths_or_none()
     if not is_ids(ids):
         if ids.numel():
             return None
@@ -94,7 +95,7 @@ class BatchSource(Source):
 def feeds_of(configs: Iterable[Any], tables: Mapping[str, Table]) -> dict[str, list[Table]]:
     feeds: dict[str, list[Table]] = {}
     for config in configs:
-        for feature in config.feature_names:
+        for feature in config.feature_names if config.name in tables else ():
             feeds.setdefault(feature, []).append(tables[config.name])
     return feeds
 
@@ -155,21 +156,27 @@ def _adapt_batched(place: Place, found: Found) -> None:
     holder, configs = layout_of(module)
     tables: dict[str, Table] = {}
     for group, lookup in zip(module._key_to_tables.values(), module._emb_modules, strict=True):
-        kernel = Kernel(lookup._emb_module if isinstance(module, _FUSED) else lookup)
-        for index, config in enumerate(group):
-            name, rows = place.below(holder, config.name), config.num_embeddings
-            tables[config.name] = (
-                KernelTable(name, rows, config.embedding_dim, [(kernel, index)])
-                if isinstance(module, _FUSED)
-                else PackedTable(name, kernel, index, rows)
-            )
+        names = [place.below(holder, config.name) for config in group]
+        try:
+            kernel = Kernel(lookup._emb_module if isinstance(module, _FUSED) else lookup)
+            for index, (name, config) in enumerate(zip(names, group, strict=True)):
+                tables[config.name] = (
+                    KernelTable(
+                        name, config.num_embeddings, config.embedding_dim, [(kernel, index)]
+                    )
+                    if isinstance(module, _FUSED)
+                    else PackedTable(name, kernel, index, config.num_embeddings)
+                )
+        except Unsupported as error:
+            for name in names:
+                found.leave_out(name, module, error)
     remaps = isinstance(module, _REMAPPING)
     watched = module._managed_collision_collection if remaps else module
     source = BatchSource(watched, feeds_of(configs, tables), module)
     source.reads_output = remaps
     source.variable_batch_trap = _SHAPE_ERROR
     note_overflow(module, tables)
-    found.tables += [tables[config.name] for config in configs]
+    found.tables += [tables[config.name] for config in configs if config.name in tables]
     found.sources.append(source)
 
 

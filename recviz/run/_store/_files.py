@@ -7,7 +7,6 @@ writing stops, the folder holds either the old run or the new one, whole.
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import re
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ import polars as pl
 
 from recviz._atomic import write_whole
 from recviz.run._record import Record
-from recviz.run._store import _frames
+from recviz.run._store import _frames, _parquet
 from recviz.run._store._frames import SCHEMAS, Frames, Json
 
 FORMAT, VERSION = "recviz-run", 2
@@ -56,27 +55,20 @@ def _sweep(folder: Path) -> None:
 def write(folder: Path, record: Record, part: Json | None = None) -> None:
     """`part` describes one rank's part of a job, whose frames also get the column `rank`."""
     summary, pairs = record.summary, zip(record.summary.tables, record.lines, strict=True)
-    by_table = {table.name: _frames.table_frames(table, lines) for table, lines in pairs}
-    rank = [] if part is None else [pl.lit(part["rank"], pl.Int32).alias("rank")]
+    by_table = {table.name: _parquet.groups_of(table, lines) for table, lines in pairs}
     files = {}
     try:
         for group in SCHEMAS:
             # Labels are the same on every rank. Without `rank`, a reader can tell and read one.
-            frame = pl.concat(
-                frames[group].select(
-                    pl.lit(name, pl.String).alias("table"),
-                    pl.all(),
-                    *(rank if group != "labels" else ()),
-                )
-                for name, frames in by_table.items()
+            rank = None if part is None or group == "labels" else part["rank"]
+            data = _parquet.encode(
+                group, {name: own[group] for name, own in by_table.items()}, rank
             )
-            if frame.height or group == "rows":
-                buffer = io.BytesIO()
-                frame.write_parquet(buffer, compression_level=1)
-                files[group] = f"{group}-{_digest(buffer.getvalue())}.parquet"
+            if data is not None:
+                files[group] = f"{group}-{_digest(data)}.parquet"
                 path = folder / files[group]
-                if not path.exists() or path.read_bytes() != buffer.getvalue():
-                    _put(path, buffer.getvalue())
+                if not path.exists() or path.read_bytes() != data:
+                    _put(path, data)
         manifest = {
             "format": FORMAT,
             "version": VERSION,

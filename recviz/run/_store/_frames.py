@@ -1,8 +1,7 @@
-"""A record as the frames and plain values that are saved, and back. See docs/format.md."""
+"""What is saved of a record, and the record that saved frames give. See docs/format.md."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import asdict, astuple, fields, replace
 from typing import Any
 
@@ -61,16 +60,6 @@ def empty(group: str) -> pl.DataFrame:
     return pl.DataFrame(schema=SCHEMAS[group])
 
 
-def _frame(group: str, columns: Mapping[str, Any]) -> pl.DataFrame:
-    """Where there is a column `measured`, it becomes the nulls of `drift`."""
-    frame = pl.DataFrame({name: columns[name] for name in SCHEMAS[group]}, schema=SCHEMAS[group])
-    if group == "rows":
-        frame = frame.with_columns(pl.when(pl.col(name) >= 0).then(name) for name in LATE)
-    if "measured" not in columns:
-        return frame
-    return frame.with_columns(drift=pl.when(pl.lit(pl.Series(columns["measured"]))).then("drift"))
-
-
 def _arrays(frame: pl.DataFrame) -> dict[str, np.ndarray]:
     arrays = {
         column.name: column.fill_null(-1 if column.name in LATE else 0).to_numpy()
@@ -109,42 +98,6 @@ def table_facts(table: TableSummary) -> Json:
 def upgraded(facts: Json) -> Json:
     """Version 1 had no rows outside its samples, so every row with a drift was typical."""
     return {"drift_sample": 1.0, "keeps_heavy": facts["row_sample"] == 1, **facts}
-
-
-def table_frames(table: TableSummary, lines: RowLines) -> Frames:
-    steps, bands = np.nonzero(table.heat)
-    heat = dict(
-        step=steps << heat_shift(table.steps),
-        row=bands << heat_shift(table.rows),
-        lookups=table.heat[steps, bands],
-    )
-    vectors, labels, trace, history = (
-        table.vectors,
-        table.labels,
-        table.reuse_trace,
-        table.row_history,
-    )
-    held = [c for s in table.shards for c in range(s.first_column, s.first_column + s.columns)]
-    columns = np.arange(table.dim) if vectors.now.shape[1] == table.dim else np.array(held)
-    values = dict(
-        row=vectors.row.repeat(len(columns)),
-        column=np.tile(columns, len(vectors.row)),
-        start=vectors.start.ravel(),
-        now=vectors.now.ravel(),
-    )
-    return {
-        "rows": _frame("rows", vars(lines)),
-        "drift": drift_frame(list(table.drift)),
-        "heat": _frame("heat", heat),
-        "trail": _frame("trail", vars(table.lookup_sample)),
-        "trace": _frame("trace", vars(trace)),
-        "reuse": _frame("reuse", dict(distance=trace.reuse_distance, lookups=trace.reuse_lookups)),
-        "probes": _frame("probes", {**vars(history), "level": history.halvings}),
-        "vectors": _frame("vectors", values),
-        "labels": empty("labels")
-        if labels is None
-        else _frame("labels", dict(row=labels.rows, label=labels.text.tolist())),
-    }
 
 
 def _heat(cells: pl.DataFrame, steps: int, rows: int) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 Row shards follow one another. Column shards all see the same lookups, so one of them counts, and
 their squared drifts add up. Replicas each see their own batches, so their counts add up, and they
-share one drift.
+share one drift. In 2D sharding, each row or column shard has replicas.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -37,13 +38,20 @@ class TableMerge:
         self._width = {
             rank: sum(s["columns"] for s in facts["shards"]) for rank, facts in held.items()
         }
-        leads: dict[int, int] = {}
-        for rank in sorted(held, key=lambda rank: held[rank]["shards"][0]["first_column"]):
-            leads.setdefault(self._first_row[rank], rank)
-        self._counted = list(held) if self._replicated else list(leads.values())
-        covered = sum(held[rank]["shards"][0]["rows"] for rank in leads.values()) == first["rows"]
-        present = len(parts) == ranks if self._replicated else covered
-        self._shared = len(held) > len(leads) or any(w < first["dim"] for w in self._width.values())
+        # Ranks with the same block of the table are replicas. Each row range counts in one block.
+        blocks = {
+            rank: (self._first_row[rank], facts["shards"][0]["first_column"])
+            for rank, facts in held.items()
+        }
+        numbers = {block: number for number, block in enumerate(sorted(set(blocks.values())))}
+        leads = dict(reversed(numbers))
+        self._block = {rank: numbers[block] for rank, block in blocks.items()}
+        self._counted = [rank for rank, (row, column) in blocks.items() if leads[row] == column]
+        self._replicas = max(Counter(blocks.values()).values(), default=1)
+        sizes = {self._first_row[rank]: facts["shards"][0]["rows"] for rank, facts in held.items()}
+        present = len(parts) == ranks if self._replicated else sum(sizes.values()) == first["rows"]
+        self._split = any(width < first["dim"] for width in self._width.values())
+        self._shared = self._split or self._replicas > 1
         self._settled = present and (in_step or len(held) == 1)
         self._row_sample = min((facts["row_sample"] for facts in held.values()), default=1.0)
         self._drift_sample = min((facts["drift_sample"] for facts in held.values()), default=1.0)
@@ -74,21 +82,13 @@ class TableMerge:
     def _combined(
         self, frame: pl.DataFrame, keys: list[str], summed: list[str], **others: pl.Expr
     ) -> pl.DataFrame:
-        """One line for each value of `keys`, with the number of `parts` that had it."""
-        if not self._shared or not frame.height:
-            return frame.with_columns(parts=len(self._parts))
-        if self._replicated:
-            # A replica that starts a row's drift at its first lookup misses earlier updates, so
-            # the longest distance is the one measured from the earliest start.
-            earliest = "first_step" in frame.columns
-            drift = pl.col("drift")
-            if earliest:
-                start = pl.when(drift.is_not_null()).then(pl.coalesce("drift_from", "first_step"))
-                first = start == start.min().over(keys)
-                frame = frame.with_columns(pl.when(first).then(pl.col("drift", "drift_from")))
-            return frame.group_by(keys).agg(
-                pl.col(summed).sum(), drift.nan_max(), parts=pl.len(), **others
-            )
+        """One line for each value of `keys`. `everywhere` says that every replica had it."""
+        if self._replicas > 1 and frame.height:
+            frame = self._over_replicas(frame, keys, summed, others)
+        else:
+            frame = frame.with_columns(everywhere=True)
+        if not self._split or not frame.height:
+            return frame
         counts = pl.col("rank").is_in(self._counted)
         frame = frame.with_columns(
             *(pl.col(name) * counts for name in summed),
@@ -97,24 +97,50 @@ class TableMerge:
             width=self._by_rank(self._width) * pl.col("drift").is_not_null(),
         )
         merged = frame.group_by(keys).agg(
-            pl.col(*summed, "drift", "width").sum(), pl.col("counts").any(), **others
+            pl.col(*summed, "drift", "width").sum(),
+            pl.col("counts").any(),
+            pl.col("everywhere").all(),
+            **others,
         )
         drift = pl.when(pl.col("width") == self._any["dim"]).then(pl.col("drift").sqrt())
-        return merged.filter("counts").with_columns(drift=drift, parts=len(self._parts))
+        return merged.filter("counts").with_columns(drift=drift)
+
+    def _over_replicas(
+        self, frame: pl.DataFrame, keys: list[str], summed: list[str], others: dict[str, pl.Expr]
+    ) -> pl.DataFrame:
+        if self._split:
+            frame, keys = frame.with_columns(block=self._by_rank(self._block)), [*keys, "block"]
+        drift = pl.col("drift")
+        if "first_step" in frame.columns:
+            # A replica that starts a row's drift at its first lookup misses earlier updates, so
+            # the longest distance is the one measured from the earliest start.
+            start = pl.when(drift.is_not_null()).then(pl.coalesce("drift_from", "first_step", -1))
+            first = start == start.min().over(keys)
+            frame = frame.with_columns(pl.when(first).then(pl.col("drift", "drift_from")))
+        return frame.group_by(keys).agg(
+            pl.col(summed).sum(),
+            pl.col("rank").first(),
+            drift.nan_max(),
+            everywhere=pl.len() == self._replicas,
+            **others,
+        )
 
     def _rows(self, steps: int) -> pl.DataFrame:
-        rows, level = self._frame("rows"), halvings(self._row_sample)
+        # A rank of a DTensor also lists rows that it stores and never looked up.
+        looked_up = pl.col("count") + pl.col("eval_count") > 0
+        rows = self._frame("rows").with_columns(pl.when(looked_up).then("first_step"))
+        level = halvings(self._row_sample)
         spans = {
             "first_step": pl.col("first_step").min(),
             **{name: pl.col(name).max() for name in ("last_step", "count_from", "drift_from")},
         }
-        rows = self._combined(rows, ["row"], ["count", "eval_count"], **spans)
+        rows = self._combined(rows, ["row"], ["count", "eval_count"], **spans).filter(looked_up)
         rows = rows if rows["row"].is_sorted() else rows.sort("row")
         if not level:
             return rows
         kept = self._in_sample(rows, level)
         # A replica with no line for a row outside its sample may have looked it up all the same.
-        unsure = pl.lit(pl.Series(~kept & self._replicated)) & (pl.col("parts") < len(self._parts))
+        unsure = pl.lit(pl.Series(~kept)) & ~pl.col("everywhere")
         last = pl.lit(steps - 1, pl.Int32)
         rows = rows.with_columns(count_from=pl.when(unsure).then(last).otherwise("count_from"))
         kept[least(-(rows["count"] + rows["eval_count"]).to_numpy(), HEAVY)] = True
@@ -123,7 +149,13 @@ class TableMerge:
 
     def _common_checkpoints(self, probes: pl.DataFrame) -> list[int]:
         """The checkpoints of every rank that had looked anything up by then."""
-        begun = self._frame("rows").group_by("rank").agg(pl.col("first_step").min()).rows()
+        begun = (
+            self._frame("rows")
+            .filter(pl.col("first_step") >= 0)
+            .group_by("rank")
+            .agg(pl.col("first_step").min())
+            .rows()
+        )
         marked = probes.group_by("step").agg(pl.col("rank").unique()).rows()
         return [
             step
@@ -143,7 +175,7 @@ class TableMerge:
         last = {"last_step": pl.col("last_step").max(), "level": pl.col("level").max()}
         probes = self._combined(probes, ["step", "kind", "row"], ["lookups"], **last)
         # A replica's sample lacks only rows that it never looked up. Other kinds need every part.
-        complete = (pl.col("kind") == TYPICAL) | (pl.col("parts") == len(self._parts))
+        complete = (pl.col("kind") == TYPICAL) | pl.col("everywhere")
         return probes.filter(complete).sort("step", "kind", "row")
 
     def _drift(self, rows: pl.DataFrame, probes: pl.DataFrame, steps: int) -> pl.DataFrame:
