@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -85,6 +86,15 @@ class Meter:
         before, self._elsewhere = self._elsewhere, self._other_threads()
         seconds, self._seconds = self._seconds, 0.0
         return seconds, max(self._elsewhere - before, 0)
+
+    def usual(self, job: Any) -> float:
+        """What other threads, such as gloo's, spend on a step with no tracker. It warms up too."""
+        batches = job.batches()
+        job.step(next(batches))
+        self.take()
+        for batch in islice(batches, 10):
+            job.step(batch)
+        return self.take() / 10
 
     @contextmanager
     def on_recviz(self) -> Iterator[None]:

@@ -82,13 +82,14 @@ def alone(job: Any, steps: int) -> None:
     meter, batches = Meter(time.perf_counter), job.batches()
     seconds, inside, elsewhere = [], [], 0.0
     job.step(next(batches))
+    usual = meter.usual(job)
     with meter.on_recviz(), dashboard(job.model) as frames:
         start, _ = time.perf_counter(), meter.take()
         for batch in islice(batches, steps):
             seconds.append(timed(job, batch))
             own, others = meter.take_apart()
             inside.append(own)
-            elsewhere += others
+            elsewhere += others - usual
         end = time.perf_counter()
     parts = [(at, list(headers(frame))) for at, frame in frames]
     totals = [(at, sum(table["lookups"] for table in own[0]["tables"])) for at, own in parts]

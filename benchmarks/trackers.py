@@ -6,6 +6,7 @@ python benchmarks/trackers.py [ID_ONLY] [EMBEDDING]
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from itertools import islice
 from statistics import median
 from typing import Any
@@ -18,8 +19,8 @@ from torchrec.distributed.model_tracker.types import TrackingMode
 import recviz
 
 
-def measure(
-    job: Reference, meter: Meter, mode: TrackingMode, ours: bool, reads: int
+def _measure(
+    job: Reference, meter: Meter, mode: TrackingMode, reads: int, usual: float, ours: bool
 ) -> list[float]:
     """Medians over the reads: the cost a step, the bytes held at the read, and its result's."""
     kind = recviz.ModelDeltaTracker if ours else ModelDeltaTrackerTrec
@@ -38,7 +39,7 @@ def measure(
         size = sum(
             r.ids.nbytes + (0 if r.states is None else r.states.nbytes) for r in delta.values()
         )
-        results.append((meter.take() / READ_EVERY, held, size))
+        results.append((meter.take() / READ_EVERY - usual, held, size))
         del delta
     job.sharded.post_lookup_tracker_fn = None
     if ours:
@@ -48,15 +49,14 @@ def measure(
 
 def deltas(meter: Meter, mode: TrackingMode, reads: int) -> None:
     job = Reference(pooled=mode is TrackingMode.ID_ONLY)
-    for batch in islice(job.batches(), 5):
-        job.step(batch)
-    theirs, ours = (measure(job, meter, mode, ours, reads) for ours in (False, True))
+    measure = partial(_measure, job, meter, mode, reads, meter.usual(job))
+    theirs, ours = map(measure, (False, True))
     print(
         f"{mode.name}, cost a step: TorchRec {theirs[0] * 1e3:.1f} ms, recviz {ours[0] * 1e3:.2f} "
         f"ms, {theirs[0] / ours[0]:.1f}x less"
     )
     with without_loops():
-        plain = measure(job, meter, mode, True, reads)[0]
+        plain = measure(True)[0]
     print(f"  without the compiled loops: {plain * 1e3:.2f} ms, {theirs[0] / plain:.1f}x less")
     for name, (_, held, result) in (("TorchRec", theirs), ("recviz", ours)):
         print(
