@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recviz.count import _batches
 from recviz.count._batches import Batches, Layout
-from recviz.model import Call
+from recviz.model import Call, bookkeeping
 from recviz.model._transfer import Transfer
 
 # What Python spends on holding one call, in ids.
@@ -131,9 +131,10 @@ class IdBuffer:
                 size = max(needed + needed // 8, min(2 * (used + needed), 2 * self.hand_over), size)
             fits = spare is not None and len(spare[index]) >= size  # type: ignore[arg-type]
             arrays.append(spare[index] if spare and fits else np.empty(size, np.int64))
-        if old.calls:
-            self.queue.append(old._replace(until=self.appended))
-        self._begin(*arrays)  # type: ignore[arg-type]
+        with bookkeeping():
+            if old.calls:
+                self.queue.append(old._replace(until=self.appended))
+            self._begin(*arrays)  # type: ignore[arg-type]
 
     def seal(self, then: object = None) -> None:
         """Queue all that was appended, and `then` after it."""

@@ -1,10 +1,9 @@
 """All that touches the user's model. The names here are for recviz's other parts, not for users."""
 
-from recviz.model._adapters import discover, has_embeddings, outdated, unwrap
+from recviz.model._adapters import discover, has_embeddings, outdated
 from recviz.model._adapters._base import (
     Call,
     Found,
-    Place,
     Source,
     Table,
     Unseen,
@@ -13,6 +12,7 @@ from recviz.model._adapters._base import (
 )
 from recviz.model._guard import Notes, bookkeeping, warn, world
 from recviz.model._tensors import Unreadable, where
+from recviz.model._walk import Place, unwrap, walk
 
 __all__ = [
     "Call",
@@ -30,6 +30,7 @@ __all__ = [
     "outdated",
     "overrides_forward",
     "unwrap",
+    "walk",
     "warn",
     "where",
     "world",

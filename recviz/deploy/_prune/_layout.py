@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from recviz._stack import require_torchrec
-from recviz.model import Place, overrides_forward, unwrap
+from recviz.model import Place, overrides_forward, walk
 
 require_torchrec()
 
@@ -45,20 +45,14 @@ class Layout:
 
 def divide(model: nn.Module, is_collection: Callable[[Any], object]) -> Layout:
     layout = Layout()
-
-    def visit(place: Place) -> None:
+    for place in walk(model, lambda place, _: not is_collection(place.module)):
         module = place.module
         if is_collection(module):
             layout.collections.append(place)
-            return
+            continue
         layout.others.append(place)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 transient = name in module._non_persistent_buffers_set
                 (layout.transient if transient else layout.dense)[place.below(name)] = tensor
-        for name, child in module._modules.items():
-            if child is not None:
-                visit(Place(unwrap(child), place.below(name), module))
-
-    visit(Place(unwrap(model), "", None))
     return layout

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from recviz.deploy._stream._format import Shape, StreamError
-from recviz.deploy._stream._shards import Area, Shard, modules_of
+from recviz.deploy._stream._shards import Area, Shard
+from recviz.model import walk
 
 T = TypeVar("T")
 
 
 def _group_of(model: nn.Module) -> Any:
-    for _, module in modules_of(model):
+    for module in (each for place in walk(model) for each in (*place.wrappers, place.module)):
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return module.process_group
         group = getattr(vars(module).get("_env"), "process_group", None)

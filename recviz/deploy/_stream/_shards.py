@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recviz.deploy._stream._format import Shape, dtype_name
-from recviz.model import Table, Unreadable, discover, unwrap
+from recviz.model import Table, Unreadable, discover, walk
 
 # These are part of the format. Odd 64-bit multipliers, as signed integers.
 _STEP = -0x61C8864680B583EB
@@ -93,20 +93,6 @@ class Shard(NamedTuple):
         return result
 
 
-def modules_of(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Wrappers too, at the path of what they wrap. Sharded modules override `named_modules`."""
-    yield path, module
-    inner = unwrap(module)
-    if inner is not module:
-        # What lies between, such as the DDP inside a compiled model, matters to collectives.
-        for child in module.children():
-            yield from modules_of(child, path)
-        return
-    for name, held in module._modules.items():
-        if held is not None:
-            yield from modules_of(held, f"{path}.{name}" if path else name)
-
-
 def _refusal(name: str, reason: object) -> ValueError:
     return ValueError(
         f"{name!r} cannot be streamed: {reason}. Pass skip=[{name!r}] to stream the rest."
@@ -135,7 +121,7 @@ def _remappings(model: nn.Module, skip: Sequence[str]) -> Iterator[Shard]:
     library = sys.modules.get("torchrec.modules.mc_modules")
     if library is None:
         return
-    modules = dict(modules_of(model))
+    modules = {place.path: place.module for place in walk(model)}
     for path, module in modules.items():
         if not isinstance(module, library.ManagedCollisionModule):
             continue

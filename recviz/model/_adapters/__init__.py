@@ -9,7 +9,8 @@ from importlib import import_module
 from torch import nn
 
 from recviz._names import unknown_table
-from recviz.model._adapters._base import Adapter, Found, Place, Table, Unsupported
+from recviz.model._adapters._base import Adapter, Found, Table, Unsupported
+from recviz.model._walk import Place, unwrap, walk
 
 # An adapter is loaded only once the user has imported the library that it is for.
 _ADAPTERS = (
@@ -18,52 +19,26 @@ _ADAPTERS = (
     ("fbgemm_gpu", "_fbgemm"),
     ("torch", "_torch"),
 )
-# The attributes under which wrappers keep the real module. They leave no trace in table names.
-_WRAPPED = (
-    "_dmp_wrapped_module",
-    "_orig_mod",
-    "_fsdp_wrapped_module",
-    "_checkpoint_wrapped_module",
-)
+# Where a collection keeps the modules that its adapter has dealt with.
+_HOLDERS = ("embedding_bags", "embeddings", "tbes")
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return unwrap(module.module)
-    for name in _WRAPPED:
-        inner = module._modules.get(name) if name in module._modules else None
-        if inner is not None:
-            return unwrap(inner)
-    return module
-
-
-def _walk(place: Place, adapters: list[Adapter], found: Found, seen: set[nn.Module]) -> None:
-    module = place.module
-    plain = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-    if module in seen and not plain:  # A plain module's second name becomes an alias.
-        return
-    seen.add(module)
-    known = len(found.sources)
+def _adapt(place: Place, adapters: list[Adapter], found: Found) -> bool:
+    """Whether the module's children are worth a look."""
+    module, known = place.module, len(found.sources)
     try:
-        taken = any(adapt(place, found) for adapt in adapters)
+        if any(adapt(place, found) for adapt in adapters):
+            found.modules[place.path] = module
+            found.watched.update(source.module for source in found.sources[known:])
+        return True
     except Unsupported as error:
         found.unsupported[place.name] = f"{type(module).__name__}: {error}"
-        return
     except AttributeError as error:
         found.unsupported[place.name] = (
             f"{type(module).__name__}: recviz relies on an attribute that this version of TorchRec "
             f"or FBGEMM lacks ({error}). See docs/install.md for the supported versions"
         )
-        return
-    if taken:
-        found.modules[place.path] = module
-        added = [source.module for source in found.sources[known:]]
-        seen.update(added)
-        found.watched.update(added)
-    # Not `named_children`: sharded modules override it, and it hides a module's second name.
-    for name, child in module._modules.items():
-        if child is not None and not (taken and name in ("embedding_bags", "embeddings", "tbes")):
-            _walk(Place(unwrap(child), place.below(name), module), adapters, found, seen)
+    return False
 
 
 def _survey(model: nn.Module) -> Found:
@@ -72,8 +47,19 @@ def _survey(model: nn.Module) -> Found:
         for library, name in _ADAPTERS
         if sys.modules.get(library)
     ]
-    found = Found()
-    _walk(Place(unwrap(model), "", None), adapters, found, set())
+    found, seen, opened = Found(), set(), set()
+
+    def enters(place: Place, child: str) -> bool:
+        return place.path in opened and not (place.path in found.modules and child in _HOLDERS)
+
+    for place in walk(model, enters):
+        module = place.module
+        # A plain module's second name becomes an alias.
+        is_new = module not in seen and module not in found.watched
+        if is_new or isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            seen.add(module)
+            if _adapt(place, adapters, found):
+                opened.add(place.path)
     return found
 
 

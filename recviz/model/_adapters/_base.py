@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from recviz.model._tensors import at_least_float32, take_rows
+from recviz.model._walk import Place
 
 ID_TYPES = (torch.int64, torch.int32)
 _NARROW_TYPES = (torch.int16, torch.int8, torch.uint8)
@@ -240,21 +241,6 @@ class Found:
     def leave_out(self, table: str, holder: nn.Module, reason: object) -> None:
         """One table cannot be followed, though the others of its collection can."""
         self.unsupported[table] = f"table of a {type(holder).__name__}: {reason}"
-
-
-class Place(NamedTuple):
-    """A module and where it sits. `path` is its prefix in the model's `state_dict`."""
-
-    module: nn.Module
-    path: str
-    parent: nn.Module | None
-
-    @property
-    def name(self) -> str:
-        return self.path or "embedding"
-
-    def below(self, *names: str) -> str:
-        return ".".join((self.path, *names) if self.path else names)
 
 
 # Adds what the module holds to Found and returns True, or returns False if it is not its kind.

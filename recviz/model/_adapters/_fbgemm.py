@@ -19,7 +19,6 @@ from torch import Tensor
 from recviz.model._adapters._base import (
     Call,
     Found,
-    Place,
     Source,
     Table,
     Unsupported,
@@ -29,6 +28,7 @@ from recviz.model._adapters._base import (
     widened,
 )
 from recviz.model._tensors import Unreadable, beside, take_rows
+from recviz.model._walk import Place
 
 _KERNELS = (FusedKernel, DenseKernel, InferenceKernel)
 _STORES = ("weights", "weights_dev", "weights_host", "weights_uvm")

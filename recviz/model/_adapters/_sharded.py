@@ -20,11 +20,12 @@ from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagColl
 from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
 from torchrec.distributed.train_pipeline.runtime_forwards import EmbeddingPipelinedForward
 
-from recviz.model._adapters._base import Call, Found, Place, Route, Table, Unsupported
+from recviz.model._adapters._base import Call, Found, Route, Table, Unsupported
 from recviz.model._adapters._early import EarlyCopies
 from recviz.model._adapters._fbgemm import DenseKernel, Kernel, KernelTable
 from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_overflow
 from recviz.model._tensors import Unreadable
+from recviz.model._walk import Place
 
 _TOWERS = (ShardedEmbeddingTower, ShardedEmbeddingTowerCollection)
 

@@ -12,7 +12,6 @@ from torch.nn import functional
 from recviz.model._adapters._base import (
     Call,
     Found,
-    Place,
     Route,
     Source,
     Table,
@@ -24,6 +23,7 @@ from recviz.model._adapters._base import (
     widened,
 )
 from recviz.model._tensors import Unreadable, beside, take_rows
+from recviz.model._walk import Place
 
 _PLAIN = (nn.Embedding, nn.EmbeddingBag)
 OTHER_READ = "its `forward` reads a slice of the weight, or reads it other than by a tensor of ids"

@@ -22,7 +22,6 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from recviz.model._adapters._base import (
     Call,
     Found,
-    Place,
     Source,
     Table,
     Unsupported,
@@ -32,6 +31,7 @@ from recviz.model._adapters._base import (
 )
 from recviz.model._adapters._fbgemm import Kernel, KernelTable, PackedTable
 from recviz.model._adapters._torch import PlainSource, add_table
+from recviz.model._walk import Place
 
 _SHAPE_ERROR = "does not support one, and fails with an error about shapes"
 _PLAIN = (plain.EmbeddingBagCollection, plain.EmbeddingCollection)
