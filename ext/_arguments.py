@@ -48,6 +48,10 @@ def parse(line: str) -> Namespace:
     parser.add_argument("--memory", type=_size)
     parser.add_argument("--watch", type=_unquoted)
     parser.add_argument("--log-dir")
+    for name in ("--optimizer", "--fields", "--padding"):
+        parser.add_argument(name, type=_unquoted)
+    parser.add_argument("--functional", action="store_true")
+    parser.add_argument("--mute", type=_unquoted, action="append", default=[])
     # Not for users: what `%%recviz` is rewritten to.
     parser.add_argument("--this-cell", action="store_true")
     arguments = parser.parse_args(_words(line))

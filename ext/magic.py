@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
     from recviz.capture._tracker import Tracker
 
+_EXPRESSIONS = ("labels", "watch", "optimizer", "fields", "padding")
+_LITERALS = ("skip", "functional", "mute")
 _CELL_FORM = re.compile(r"%%recviz(?:\s+(.*?))?\s*")
 
 
@@ -97,6 +99,11 @@ class RecvizMagics(Magics):
           --memory SIZE        the tracker's memory budget (default 1GB)
           --watch EXPR         rows whose history is kept, such as {"item": [3, "bananas"]}
           --log-dir PATH       also write the run there as training goes
+          --optimizer EXPR     end steps at this optimizer's step()
+          --fields EXPR        a shared table's fields, such as {"ids": {"user": 944, "item": 1700}}
+          --padding EXPR       rows that the model masks itself, such as {"item": 0}
+          --functional         also count F.embedding, F.embedding_bag and weight[ids]
+          --mute KIND          leave a kind of finding out; may be repeated
 
         Example::
 
@@ -133,7 +140,7 @@ class RecvizMagics(Magics):
             following.stop_all()
 
     def _show(self, source: Any, arguments: Any, cell: str | None) -> None:
-        options = ("labels", "skip", "memory", "watch", "log_dir", "this_cell")
+        options = (*_EXPRESSIONS, *_LITERALS, "memory", "log_dir", "this_cell")
         if cell is not None or any(getattr(arguments, name) for name in options):
             raise UsageError(
                 f"`{arguments.source}` is not a model, so there is nothing to track. "
@@ -152,8 +159,8 @@ class RecvizMagics(Magics):
         from recviz._ext import _models
 
         model = _models.checked(source, expression)
-        options: dict[str, Any] = {"skip": arguments.skip}
-        for name in ("labels", "watch"):
+        options: dict[str, Any] = {name: getattr(arguments, name) for name in _LITERALS}
+        for name in _EXPRESSIONS:
             if getattr(arguments, name) is not None:
                 options[name] = _arguments.evaluate(getattr(arguments, name), namespace)
         if arguments.log_dir is not None:

@@ -124,8 +124,7 @@ def in_row_sample(rows, share):
 
 
 def kinds_of_finding():
-    findings = resolve_name("recviz.run._findings")
-    return [check.__name__ for check in (*findings._TABLE_CHECKS, *findings._RUN_CHECKS)]
+    return resolve_name("recviz._kinds.KINDS")
 
 
 def weaken_bag_hash(monkeypatch, mask):
@@ -143,3 +142,8 @@ def note_calls(monkeypatch, what):
 
     monkeypatch.setattr(_CALLS[what], noting)
     return threads
+
+
+def wait_for_backward_passes(monkeypatch):
+    """Counting waits to learn what becomes of a pass, however busy the machine."""
+    monkeypatch.setattr("recviz.model._passes._PATIENCE", float("inf"))

@@ -80,6 +80,22 @@ dashboard = tracker.show()
 while not pathlib.Path("drilled").exists():
     time.sleep(0.05)
 """
+FIELDS = """
+import torch
+%load_ext recviz
+torch.manual_seed(0)
+sizes = {"<b>user": 60_000, "item": 9000, "genre": 20, "gender": 2, "hour": 24}
+rows = torch.tensor(list(sizes.values()))
+model = torch.nn.Embedding(int(rows.sum()), 8)
+optimizer = torch.optim.Adam(model.parameters())
+%recviz model --fields {"embedding": sizes} --optimizer optimizer
+for step in range(65):
+    ids = (torch.rand(512, 5) ** 3 * rows).long() + rows.cumsum(0) - rows
+    with torch.set_grad_enabled(step < 64):
+        loss = model(ids).square().mean()
+    if step < 64:
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+"""
 READ = """
 rows = dashboard.selection["row"]
 print(f"python has {len(rows):,} rows with ids {rows.min():,}–{rows.max():,}")
@@ -361,3 +377,25 @@ def test_findings_search_selection_and_row_detail(open_notebook):
     assert page.locator(".rv-sizes td").all_text_contents()[:2] == ["95.8%", "2,000"]
     assert lab.problems == []
     page.close()
+
+
+def test_fields_are_drawn_and_chosen_and_findings_are_muted(open_notebook):
+    lab = open_notebook("fields", FIELDS)
+    page = lab.page
+    lab.command("notebook:run-all-cells")
+    page.get_by_text("65 steps").wait_for()
+    page.locator(".rv-heatmap .ytick", has_text="gender").wait_for()
+    ticks = page.locator(".rv-heatmap .ytick").all_text_contents()
+    assert ticks == ["<b>user", "item", "genre", "gender", "hour"]
+    page.locator(".rv-fields td", has_text="gender").click()
+    page.locator(".rv-summary", has_text="2 rows").wait_for()
+    outline = page.locator(".rv-heatmap .rv-plot").evaluate("plot => plot.layout.shapes.at(-1)")
+    assert (outline["y0"], outline["y1"]) == (3, 4)
+
+    page.locator(".rv-finding", has_text="of the field '<b>user'").wait_for()
+    page.get_by_role("button", name="Mute").first.click()
+    page.get_by_text("2 muted").wait_for()
+    assert page.locator(".rv-finding").count() == 0 and not page.get_by_text("No warnings").count()
+    page.get_by_role("button", name="Unmute").click()
+    page.locator(".rv-finding").first.wait_for()
+    assert lab.problems == []

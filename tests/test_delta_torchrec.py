@@ -214,3 +214,43 @@ def test_storage_is_compact(auto_compact):
         held.append(bytes_held(tracker))
     assert held[0] == held[1] < 20_000
     assert tracker.get_delta_ids()["embedding"].tolist() == list(range(40))
+
+
+def test_code_for_torchrecs_tracker_runs_on_ours():
+    config = theirs.DeltaTrackerConfig(consumers=["a", "b"], auto_compact=True)
+    case = zoo.sharded(
+        lambda: zoo.Case(
+            zoo.Net(torchrec.EmbeddingBagCollection(zoo.configs(features=zoo.OWN_FEATURES))),
+            {"a.user": [], "a.item": []},
+        ),
+        "table",
+    )
+    other = case.model.init_torchrec_delta_tracker(config)
+    ours = ModelDeltaTracker.from_config(case.model, config)
+
+    def state(tracker):
+        tracker.trigger_compaction()
+        tracker.compact(start_idx=0, end_idx=1)
+        names = tracker.table_to_fqn, tracker.feature_to_fqn, tracker.tracked_modules
+        return tracker.curr_batch_idx, dict(tracker.per_consumer_batch_idx), *names
+
+    for batch in zoo.batches(3):
+        case.step(batch)
+    assert state(ours) == state(other)
+    read = [
+        {t: ids.tolist() for t, ids in each.get_unique_ids("a").items()} for each in (ours, other)
+    ]
+    assert read[0] == read[1] and state(ours) == state(other)
+
+    batch = zoo.kjt({"uid": [[5, 2]], "iid": [[7]]})
+    ours.record_lookup(batch, torch.empty(0), emb_module=None, raw_ids=torch.tensor([50, 20, 70]))
+    assert [rows.raw_ids.tolist() for rows in ours.get_unique("a").values()] == [[20, 50], [70]]
+
+
+def test_skipping_every_table_gives_an_empty_tracker():
+    case = zoo.build("ebc")
+    with ModelDeltaTracker(case.model, fqns_to_skip=["sparse"]) as tracker:
+        case.step(zoo.batches(1)[0])
+        tracker.step()
+        assert tracker.get_delta() == tracker.table_to_fqn == tracker.tracked_modules == {}
+        assert tracker.curr_batch_idx == 1

@@ -106,9 +106,10 @@ def test_findings_reach_the_frame_and_the_summary():
         for table in list(model.values())[1:]:
             table.weight.data[1] = torch.nan
     strip = frame_of(tracker.snapshot())["findings"]
-    assert strip["counts"] == {"error": 69}
-    assert [line["table"] for line in strip["lines"]] == list(range(1, 61))
-    assert "Error: 't1' has 1 row with NaN" in repr(tracker) and "64 more" in repr(tracker)
+    assert strip["counts"] == {"error": 1} and strip["lines"][0]["table"] == 1
+    assert "The same is found in 't2', 't3'," in strip["lines"][0]["message"]
+    assert repr(tracker).count("Error: ") == 1 and "'t9' and 60 more" in repr(tracker)
+    assert tracker.snapshot().findings()["table"].to_list() == list(model)[1:]
 
 
 def test_a_question_from_another_thread_is_answered_between_steps(browser, monkeypatch):

@@ -46,7 +46,8 @@ def found(tracker):
         if severity != "info"
     ]
     live = repr(tracker).splitlines()
-    assert [line for line in live if line.startswith(("Error: ", "Warning: "))] == grave[:5]
+    if len(grave) < 3:  # More may be shown as one.
+        assert [line for line in live if line.startswith(("Error: ", "Warning: "))] == grave
     return {line["kind"]: line for line in frame.iter_rows(named=True)}
 
 
@@ -110,7 +111,41 @@ def test_non_finite():
 
     finding = only(train(after=poison)[1], "non_finite")
     assert (finding["severity"], finding["value"]) == ("error", 2)
-    assert "such as 0 (<none>), 1, first seen after step 23" in finding["message"]
+    assert (
+        "(<none>), 1. That began in step 20 at the earliest, and by step 23" in finding["message"]
+    )
+    assert (finding["step"], finding["row"]) == (20, 0)
+
+
+@pytest.mark.parametrize("memory", ["1GB", "1MB"])
+@pytest.mark.parametrize("row", [0, 19_999], ids=["hot", "rare"])
+def test_the_onset_of_nan_is_never_put_too_late(row, memory):
+    torch.manual_seed(0)
+    model = nn.EmbeddingBag(20_000, 4, mode="sum", sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with recviz.track(model, memory=memory) as tracker:
+        for step in range(100):
+            ids, weights = (torch.rand(1024, 1) ** 2 * 19_999).long(), torch.ones(1024, 1)
+            if step == 30:
+                ids[0], weights[0] = row, torch.nan
+            optimizer.zero_grad()
+            model(ids, per_sample_weights=weights).sum().backward()
+            optimizer.step()
+    for finding in tracker.snapshot().findings().filter(kind="non_finite").iter_rows(named=True):
+        assert (finding["step"] or 0) <= 30
+        assert (finding["step"] is None) == ("cannot be told" in finding["message"])
+    if memory == "1GB":
+        assert ("by step 31" if row == 0 else "That began in step 30.") in finding["message"]
+
+
+def test_a_row_that_was_broken_from_the_start_is_not_dated():
+    table = nn.Embedding(9, 2)
+    table.weight.data[5] = torch.nan
+    with recviz.track(table) as tracker:
+        for row in range(9):
+            table(tensor([row]))
+    finding = only(tracker, "non_finite")
+    assert finding["step"] is None and "before they were trained here" in finding["message"]
 
 
 def test_non_finite_rows_are_counted_where_drift_is_only_sampled():
@@ -130,6 +165,42 @@ def test_not_learning():
     assert found(tracker) == {}
 
 
+@pytest.mark.parametrize(
+    ("rows", "learning"), [(1200, slice(600, None)), (200_000, slice(100_000, 100_400))]
+)
+def test_a_partly_frozen_table_is_learning(rows, learning):
+    torch.manual_seed(0)
+    table, mask = nn.Embedding(rows, 8), torch.zeros(rows, 1)
+    mask[learning], optimizer = 1, torch.optim.SGD(table.parameters(), 0.1)
+    table.weight.register_hook(lambda gradient: gradient * mask)
+    with recviz.track(table) as tracker:
+        for step in range(60):
+            optimizer.zero_grad()
+            table((torch.rand(2048) ** 2 * rows).long()).square().sum().backward()
+            optimizer.step()
+            assert step % 10 or "Error" not in repr(tracker)
+    assert "not_learning" not in found(tracker)
+
+
+def test_long_accumulation_is_no_failure_to_learn():
+    table = nn.Embedding(50, 4)
+    optimizer = torch.optim.SGD(table.parameters(), 0.01)
+    with recviz.track(table) as tracker:
+        for step in range(1, 128):
+            table(torch.arange(50)).sum().backward()
+            if step % 32 == 0:
+                optimizer.step()
+            assert step < 32 or "Error" not in repr(tracker)
+
+
+def test_a_table_that_stops_learning():
+    def stop(step, table):
+        if step == 11:
+            table.weight.register_hook(torch.zeros_like)
+
+    assert only(train(after=stop)[1], "not_learning")["value"] == STEPS - 12
+
+
 def test_untrained_served():
     table, tracker = train(rows=1400)
     trained = tracker.snapshot().rows("item")["row"].to_list()[:85]
@@ -141,22 +212,56 @@ def test_untrained_served():
 @pytest.mark.parametrize(
     ("optimizer", "cause"),
     [
-        (torch.optim.Adam, "dense momentum"),
-        (lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9), "dense momentum"),
-        (torch.optim.AdamW, "weight decay"),
-        (lambda parameters: torch.optim.SGD(parameters, 0.01, weight_decay=0.01), "weight decay"),
+        (torch.optim.Adam, "Adam's momentum does"),
+        (lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9), "SGD's momentum does"),
+        (torch.optim.AdamW, "momentum and weight decay do"),
+        (
+            lambda parameters: torch.optim.SGD(parameters, 0.01, weight_decay=0.01),
+            "Weight decay does",
+        ),
     ],
 )
 def test_moved_without_lookup(optimizer, cause):
-    assert cause in only(train(optimizer=optimizer)[1], "moved_without_lookup")["message"]
+    finding = only(train(optimizer=optimizer)[1], "moved_without_lookup")
+    assert cause in finding["message"] and finding["severity"] == "info"
+
+
+def test_moved_without_lookup_does_not_lapse_as_epochs_pass():
+    table = nn.Embedding(1000, 4)
+    optimizer = torch.optim.Adam(table.parameters())
+    with recviz.track(table) as tracker:
+        for epoch in range(1, 41):
+            for batch in torch.randperm(1000).split(50):
+                optimizer.zero_grad()
+                (table(batch) - 1).square().mean().backward()
+                optimizer.step()
+            assert epoch % 10 or "moved_without_lookup" in found(tracker)
 
 
 def test_hot_row():
     findings = found(
         train(lambda step: torch.cat([torch.zeros(48).long(), torch.randint(1, 1200, (16,))]))[1]
     )
-    assert set(findings) == {"hot_row", "duplication"} and findings["hot_row"]["value"] == 0.75
+    assert set(findings) == {"hot_row"} and findings["hot_row"]["value"] == 0.75
     assert findings["hot_row"]["message"].startswith("Row 0 (<none>) takes 75% of the lookups")
+
+
+@pytest.mark.parametrize(("rows", "in_use", "hot"), [(10**6, 5, False), (900, 900, True)])
+def test_hot_row_goes_by_the_ids_in_use(rows, in_use, hot):
+    with recviz.track(table := nn.Embedding(rows, 1)) as tracker:
+        table(torch.cat([torch.full((8100,), 3), torch.arange(900) % in_use]))
+    assert found(tracker).get("hot_row", {}).get("row") == (3 if hot else None)
+
+
+def test_muting(tmp_path):
+    with recviz.track(table := nn.Embedding(10**5, 8), mute="hot_row") as tracker:
+        table(torch.cat([torch.zeros(9000).long(), torch.arange(900).repeat(2)]))
+    tracker.snapshot().save(tmp_path)
+    run = recviz.load(tmp_path)
+    assert run.findings()["kind"].to_list() == ["unused_rows"] and "Warning" not in repr(run)
+    assert run.findings(mute=["unused_rows"])["kind"].to_list() == ["hot_row"]
+    with pytest.raises(ValueError, match="'hot_rows' is not a kind of finding"):
+        run.findings(mute="hot_rows")
 
 
 def test_unused_rows():
@@ -222,6 +327,16 @@ def test_duplication():
     assert "'seen' appears about 6.0 times" in finding["message"]
 
 
+def test_duplication_is_right_where_batches_are_sampled_and_bags_turn_empty():
+    case = zoo.build("ebc")
+    with recviz.track(case.model) as tracker:
+        for step in range(60):
+            bags = [[bag, *[1] * 199] for bag in range(20)] * 18 if step < 25 else [[]] * 360
+            case.forward({"uid": [[1]] * 360, "iid": [[1]] * 360, "seen": bags})
+    assert not tracker.snapshot().features()["duplication_exact"].any()
+    assert "'seen' appears about 18.0 times" in found(tracker)["duplication"]["message"]
+
+
 @pytest.mark.parametrize("distinct_ids", [10, 5000])
 def test_collision_overflow(distinct_ids):
     case = zoo.build("managed-ebc")
@@ -241,7 +356,7 @@ def test_collision_overflow(distinct_ids):
 def test_the_docs_list_every_kind():
     page = Path(__file__).parents[1].joinpath("docs/findings.md").read_text()
     kinds = switches.kinds_of_finding()
-    assert len(kinds) == 12 and all(f"| `{kind}` |" in page for kind in kinds)
+    assert len(kinds) == 14 and all(f"| `{kind}` |" in page for kind in kinds)
 
 
 def test_not_learning_after_a_checkpoint_was_loaded():
@@ -252,7 +367,7 @@ def test_not_learning_after_a_checkpoint_was_loaded():
     _, tracker = train(
         optimizer=lambda parameters: adagrad([nn.Parameter(torch.ones(1))]), after=load
     )
-    assert only(tracker, "not_learning")["value"] == 20
+    assert only(tracker, "not_learning")["value"] == STEPS - 4
 
 
 def test_scoring_without_eval_mode_is_not_a_failure_to_learn():

@@ -38,18 +38,27 @@ def record(seed):
     rng = np.random.default_rng(seed)
     rows = [50, 30_000, 400_000][seed % 3]  # The last needs a hashed map.
     model, pool = Shared(rows), rng.integers(0, rows, 20_000)
-    with recviz.track(model, memory="12MB") as tracker:
+    with recviz.track(model, memory="12MB", fields={"plain": [20, rows - 20]}) as tracker:
         for _ in range(70):
             ids = torch.from_numpy(
                 pool[(rng.random(rng.integers(6000)) ** 3 * len(pool)).astype(int)]
             )
             offsets = torch.from_numpy(np.sort([0, *rng.integers(0, len(ids) + 1, 900)]))
             weights = torch.from_numpy(rng.integers(1, 3, len(ids))).float() if seed > 2 else None
-            model.train(rng.random() < 0.7)(ids, offsets, weights)
+            with torch.set_grad_enabled(bool(rng.random() < 0.7)):
+                model.train(rng.random() < 0.7)(ids, offsets, weights)
     run = tracker.snapshot()
     (table,) = run.tables().filter("exact")["table"]
     assert run.rows(table)["eval_count"].sum()
-    frames = run.tables(), run.features(), run.drift(), run.rows(table), run.history(table)
+    frames = (
+        run.fields(),
+        run.tables(),
+        run.features(),
+        run.drift(),
+        run.rows(table),
+        run.history(table),
+    )
+    assert run.fields()["untrained_share"].sum() or rows == 50
     return [frame.rows() for frame in frames], run.plot.heatmap().to_json()
 
 

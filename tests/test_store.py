@@ -212,7 +212,7 @@ def test_what_is_no_run(tmp_path):
         recviz.load(__file__)
 
 
-@pytest.mark.parametrize("name", ["run-v1", "log-v1", "run-v2", "log-v2"])
+@pytest.mark.parametrize("name", ["run-v1", "log-v1", "run-v2", "log-v2", "run-v3", "log-v3"])
 def test_the_frozen_samples_open(name):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
     run = recviz.load(SAMPLES / name)
@@ -242,6 +242,21 @@ def test_the_frozen_samples_of_sampled_runs_open():
     assert (old.rows("item").height, new.rows("item").height) == (773, 623)
     assert new.rows("item").row(-1) == (999_999, 300, 0, 3, 5, 2.0, None, 3, 4)
     assert [run.drift()["max"][-1] for run in (old, new)] == [1, 2]
+
+
+def test_the_frozen_sample_with_fields_and_raw_ids_opens():
+    """Ids 101 and 112 hash into 20 rows and train. Then 101 and 113 are evaluated, in two calls."""
+    run = recviz.load(SAMPLES / "run-v3-fields")
+    assert run.rows("item").select("row", "raw_id", "label").rows() == [
+        (1, 101, "tea"),
+        (12, 112, None),
+        (13, 113, None),
+    ]
+    assert run.fields().select("field", "first_row", "lookups", "untrained_share").rows() == [
+        ("user", 0, 2, 0),
+        ("item", 10, 2, 1),
+    ]
+    assert run.features(by_call=True)["lookups"].to_list() == [3, 1]
 
 
 @pytest.fixture

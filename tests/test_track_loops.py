@@ -142,8 +142,10 @@ def test_loading_weights_in_mid_run(assign):
         train(model, fed[:3])
         model.load_state_dict({k: v + 1 for k, v in model.state_dict().items()}, assign=assign)
         train(model, fed[3:])
-    assert_counted(tracker, fed)
-    zoo.assert_drift(tracker.snapshot(), "item", before, model.item.weight.detach())
+    run = tracker.snapshot()
+    assert zoo.counts_of(run, "item") == Counter(fed.flatten().tolist())
+    assert len(run.notes) == 1 and "training had begun, last before step 3" in run.notes[0]
+    zoo.assert_drift(run, "item", before, model.item.weight.detach())
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, Hashed])

@@ -125,6 +125,7 @@ export function createChart(className, { onBox, onPoint } = {}) {
 /** Why a table has nothing to draw, or "" if it has. */
 export function absence(frame, table) {
   if (!frame.steps) return "Waiting for the first step. Call the model to begin.";
+  if (!table.lookups && table.direct) return "The model reads this table directly, with no lookups.";
   if (!table.lookups) return "This table has had no lookups yet.";
   return table.detail ? "" : leftOut(frame);
 }

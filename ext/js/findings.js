@@ -1,4 +1,4 @@
-// The strip of findings. Clicking one chooses its table.
+// The strip of findings. Clicking one chooses its table; muting hides its kind in this view.
 
 import { box, element, setText } from "./dom.js";
 import { counted } from "./format.js";
@@ -7,14 +7,15 @@ const SEVERITY_MARKS = { error: "✖ Error", warning: "▲ Warning", info: "○ 
 const SEVERITY_NOUNS = { error: "error", warning: "warning", info: "suggestion" };
 const FOLDED_LINES = 3;
 
-function fillFinding(line, { severity, table, message }) {
+function fillFinding({ firstChild: line, lastChild: mute }, { kind, severity, table, message }) {
+  Object.assign(mute, { kind, title: `Hide ${kind} findings here. For good: track(model, mute="${kind}")` });
   Object.assign(line, { table, disabled: table == null });
   line.title = table == null ? "" : "Show this table";
   line.dataset.severity = severity;
   setText(line.firstChild, SEVERITY_MARKS[severity]);
   if (line.message === message) return;
   line.message = message;
-  const parts = message.split(/`([\w.()]+)`/);
+  const parts = message.split(/`([\w.()=]+)`/);
   line.lastChild.replaceChildren(...parts.map((p, at) => (at % 2 ? element("code", {}, p) : p)));
 }
 
@@ -22,18 +23,26 @@ export function createFindings(change) {
   const found = box("rv-found");
   const tally = element("span");
   const toggle = element("button", { type: "button", className: "rv-link" });
-  const footer = box("rv-tally", tally, toggle);
+  const unmute = element("button", { type: "button", className: "rv-link" }, "Unmute");
+  unmute.onclick = () => (muted.clear(), change({}));
+  const footer = box("rv-tally", tally, toggle, unmute);
+  const muted = new Set();
 
   // Lines are kept from frame to frame, or a click in progress would be lost.
   function addLine() {
     const properties = { type: "button", className: "rv-finding" };
     const line = element("button", properties, element("strong"), element("span"));
     line.onclick = () => change({ table: line.table });
-    return found.appendChild(line);
+    const mute = element("button", { type: "button", className: "rv-mute" }, "Mute");
+    mute.onclick = () => (muted.add(mute.kind), change({}));
+    return found.appendChild(box("rv-finding-line", line, mute));
   }
 
   function draw({ frame, unfolded }) {
-    const { lines, counts } = frame.findings;
+    const counts = { ...frame.findings.counts };
+    const lines = frame.findings.lines.filter(({ kind }) => !muted.has(kind));
+    const hidden = frame.findings.lines.filter(({ kind }) => muted.has(kind));
+    for (const { severity } of hidden) if (!--counts[severity]) delete counts[severity];
     const grave = (counts.error ?? 0) + (counts.warning ?? 0);
     const total = grave + (counts.info ?? 0);
     // Suggestions stay folded, so that a healthy run takes one line.
@@ -42,14 +51,16 @@ export function createFindings(change) {
     while (found.children.length > shown.length) found.lastChild.remove();
     shown.forEach((finding, at) => fillFinding(found.children[at] ?? addLine(), finding));
     const parts = Object.entries(counts).map(([kind, n]) => counted(n, SEVERITY_NOUNS[kind]));
-    if (!grave) parts.unshift("✓ No warnings");
+    if (hidden.length) parts.push(`${hidden.length} muted`);
+    if (!grave && hidden.every(({ severity }) => severity === "info")) parts.unshift("✓ No warnings");
+    unmute.hidden = !hidden.length;
     if (unfolded && total > lines.length) parts.push("the rest are in run.findings()");
     setText(tally, parts.join(" · "));
     setText(toggle, unfolded ? "Show fewer" : folded ? "Show all" : "Show");
     toggle.hidden = total === folded;
     toggle.setAttribute("aria-expanded", Boolean(unfolded));
     toggle.onclick = () => change({ unfolded: !unfolded });
-    footer.hidden = !frame.steps || (grave > 0 && total === folded);
+    footer.hidden = !frame.steps || (grave > 0 && total === folded && !hidden.length);
   }
 
   return { node: box("rv-findings", found, footer), draw };

@@ -12,6 +12,7 @@ export const lateRemark = (lines) =>
 
 export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
+  { title: "Id", help: "The id that has this row", when: (line) => line.rawId, text: (line) => line.rawId ?? "" },
   { title: "Label", words: true, when: (line) => line.label, text: (line) => line.label ?? "" },
   {
     title: "Lookups",

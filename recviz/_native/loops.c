@@ -198,9 +198,10 @@ i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows,
 /* Counting. count/_table.py says what each part is for. */
 
 typedef struct { i64 size, capacity, halvings, *items; } List;
+/* Until a lookup has trained the row, `first_step` has its bits flipped. */
 typedef struct { i64 row, lookups[2]; i32 first_step, last_step; } Row;
 typedef struct { Row row; i64 votes; } Contender;
-typedef struct { i64 table, start, stop, step, evaluating, padding; } Piece;
+typedef struct { i64 table, start, stop, step, evaluating, padding, scored; } Piece;
 
 typedef struct {
     Store *store;
@@ -209,7 +210,7 @@ typedef struct {
     i64 *heat;
     uint32_t *reached;
     i64 first_row, bands, row_shift, step_shift, steps_covered, bar, contender_bar;
-    i64 lookups, eval_lookups, out_of_range, padding, untrained;
+    i64 lookups, eval_lookups, scored, out_of_range, padding, untrained;
 } Table;
 
 /* Ids are counted this many at a time. Every list and store has that much room to spare. */
@@ -231,8 +232,9 @@ INLINE int contend(const Table *t, u64 row, const Piece *piece) {
     Contender *place = t->contenders + (mix(row) >> 54) % CONTENDERS;
     if ((u64)place->row.row != row) {
         if (--place->votes > 0) return 0;
-        *place = (Contender){{row, {0, 0}, piece->step, 0}, 0};
+        *place = (Contender){{row, {0, 0}, ~piece->step, 0}, 0};
     }
+    if (!piece->scored && place->row.first_step < 0) place->row.first_step ^= -1;
     place->votes = place->votes + VOTES < MOST_VOTES ? place->votes + VOTES : MOST_VOTES;
     place->row.lookups[piece->evaluating]++;
     place->row.last_step = piece->step;
@@ -263,6 +265,7 @@ static i64 sift(Table *t, const Piece *piece, const i64 *ids, i64 n, i64 ahead, 
     }
     t->lookups += kept;
     t->eval_lookups += piece->evaluating * kept;
+    t->scored += piece->scored * kept;
     return kept;
 }
 
@@ -273,7 +276,7 @@ INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, cons
     if (plain) s.bits = s.halvings = 0;
     Row *records = (Row *)s.records;
     uint32_t *reached = t->reached;
-    const i32 step = piece->step;
+    const i32 step = piece->step, scored = plain ? 0 : piece->scored, first = scored ? ~step : step;
     const i64 bar = t->bar, evaluating = plain ? 0 : piece->evaluating;
     /* A row is traced if its global number times SPREAD is in the top of the signed range. */
     const u64 traced_span = UINT64_MAX >> t->reuse_trace->halvings;
@@ -292,21 +295,22 @@ INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, cons
                 earned |= contend(t, row, piece);
                 continue;
             }
-            records[slot = *place = t->store->size++] = (Row){row, {0, 0}, step, -1};
+            records[slot = *place = t->store->size++] = (Row){row, {0, 0}, first, -1};
             if (in_sample(row, t->row_sample->halvings)) push(t->row_sample, row);
         }
         Row *own = records + slot;
         if (RARELY(traced) && own->last_step != step)
             push_pair(t->reuse_trace, row + t->first_row, step);
         own->last_step = step;
-        i64 trained = own->lookups[0], evaluated = own->lookups[1], total = trained + evaluated + 1;
+        i64 total = own->lookups[0] + own->lookups[1] + 1;
         own->lookups[evaluating]++;
         if (RARELY(total == bar)) push(t->heavy, row);
-        if (!sampled) {
-            if (total == 1) own->first_step = step;
-            continue;
+        if (!sampled && total == 1) own->first_step = first;
+        if (RARELY(own->first_step < 0)) {
+            if (!scored) own->first_step ^= -1;
+            if (sampled) t->untrained += scored ? 1 : 1 - total;
         }
-        if (RARELY(evaluating | evaluated) && !trained) t->untrained += evaluating ? 1 : -evaluated;
+        if (!sampled) continue;
         /* The groups of count/_histogram.py. Group 0 takes what the others do not. */
         reached[total < EXACT_GROUPS ? total : 0]++;
         if (RARELY(total % 64 == 0) && total >= EXACT_GROUPS) {
@@ -337,7 +341,7 @@ static i64 count_span(Table **tables, Piece *pieces, i64 first, i64 n, const i64
             i64 start = piece->start;
             piece->start = piece->stop - start > BATCH ? start + BATCH : piece->stop;
             i64 kept = sift(t, piece, ids + start, piece->start - start, end - piece->start, rows);
-            int plain = !(t->store->bits || t->store->halvings || piece->evaluating);
+            int plain = !(t->store->bits || t->store->halvings || piece->evaluating | piece->scored);
             if (plain ? count_rows(t, piece, rows, kept, 1) : count_rows(t, piece, rows, kept, 0))
                 return piece - pieces;
         }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from recviz.count import _batches
-from recviz.count._batches import Batches, Layout
+from recviz.count._batches import Batches, Layout, Pass
 from recviz.model import Call, bookkeeping
 from recviz.model._transfer import Transfer
 
@@ -41,10 +41,17 @@ class Block(NamedTuple):
     # The buffer's `appended` at its end.
     until: int = 0
 
-    def unpack(self) -> Batches:
-        for place, values in self.arriving:
+    def settled(self) -> int:
+        """How many of its first calls need not wait to learn what becomes of their pass."""
+        waiting = (at for at, call in enumerate(self.calls) if call[1].is_open())
+        return next(waiting, len(self.calls))
+
+    def take(self, count: int) -> Batches:
+        while self.arriving:
+            place, values = self.arriving.pop()
             place[:] = values
-        return Batches(self.calls, self.ids, self.lengths[: max(0, *(c[-1] for c in self.calls))])
+        calls, self.calls[:count] = self.calls[:count], []
+        return Batches(calls, self.ids, self.lengths[: max(0, *(call[-1] for call in calls))])
 
 
 class IdBuffer:
@@ -78,9 +85,9 @@ class IdBuffer:
         # The last place stays free, as `Features` needs.
         self._ids_room, self._lengths_room = len(ids) - 1, len(lengths)
 
-    def append(self, layout: Layout, call: Call, step: int, flags: int) -> None:
+    def append(self, layout: Layout, call: Call, now: Pass, flags: int) -> None:
         """The per-call path. A call that is cut short leaves no trace."""
-        _, ids, lengths, strides, _, weights, examples, sizes = call
+        _, ids, lengths, strides, _, weights, examples, sizes, _ = call
         count, bags = ids.numel(), 0
         if lengths is not None:
             if sizes is not None and not len(layout.described):
@@ -110,7 +117,7 @@ class IdBuffer:
             self._ids_used = stop
             self.appended += count + bags + _CALL_IDS
             block.calls.append(
-                (layout, strides, kept, step, flags, examples, start, stop, first_bag, end_bag)
+                (layout, now, strides, kept, flags, examples, start, stop, first_bag, end_bag)
             )
 
     def _copy(self, values: Tensor, place: np.ndarray) -> None:

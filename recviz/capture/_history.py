@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields
 
 import numpy as np
 
+from recviz.count._idle import idle_movement
 from recviz.count._summary import FOLLOWED, UNTOUCHED, DriftPoint, RowHistory, RowLines
 
 _MOST_CHECKPOINTS = 128
 # Telling a row that keeps moving from one late update takes two intervals, so three checkpoints.
 _RECENT = 3
+# By this checkpoint they are 32 steps apart, and momentum has all but died down between two.
+_EVIDENCE_UNTIL = 40
 # The least steps between checkpoints, apart from those that double the run. It rises with their
 # cost, from the first for a few tables to the second for many, or for several ranks.
 _GAP, _LONG_GAP = 4, 16
@@ -44,11 +48,16 @@ class History:
     def __init__(self, several_ranks: bool) -> None:
         self._several_ranks = several_ranks
         self._checkpoints: list[tuple[int, DriftPoint | None, np.ndarray]] = []
+        # The first checkpoints to show rows moving with no lookup. Later ones are too far apart.
+        self._evidence: list[int] = []
 
     def add(self, step: int, point: DriftPoint | None, lines: np.ndarray) -> None:
         kept = self._checkpoints
         kept.append((step, point, lines))
-        if len(kept) > _RECENT:
+        if not self._evidence and _RECENT <= len(kept) <= _EVIDENCE_UNTIL:
+            steps, _, parts = zip(*kept[-_RECENT:], strict=True)
+            self._evidence = list(steps) if idle_movement(_joined(parts), steps) else []
+        if len(kept) > _RECENT and kept[-_RECENT - 1][0] not in self._evidence:
             step, point, lines = kept[-_RECENT - 1]
             lasting = (
                 lines["kind"] != UNTOUCHED if self._several_ranks else lines["kind"] == FOLLOWED
@@ -57,7 +66,8 @@ class History:
         if len(kept) > _MOST_CHECKPOINTS:
             # The oldest lie closest together, so they are the ones to thin.
             half = _MOST_CHECKPOINTS // 2
-            kept[:half] = kept[:half:2]
+            older = enumerate(kept[:half])
+            kept[:half] = [own for at, own in older if at % 2 == 0 or own[0] in self._evidence]
 
     def points(self, latest: DriftPoint | None) -> tuple[DriftPoint, ...]:
         points = [point for _, point, _ in self._checkpoints if point is not None]
@@ -71,6 +81,10 @@ class History:
             lines if at < step else lines.compress(lines["kind"] != FOLLOWED)
             for at, _, lines in self._checkpoints
         ]
-        # As bytes, since numpy would compare every two parts field by field.
-        lines = np.concatenate([part.view(np.uint8) for part in (*parts, followed)]).view(_LINE)
-        return RowHistory(*(lines[field.name].copy() for field in fields(RowHistory)))
+        return _joined([*parts, followed])
+
+
+def _joined(parts: Sequence[np.ndarray]) -> RowHistory:
+    # As bytes, since numpy would compare every two parts field by field.
+    lines = np.concatenate([part.view(np.uint8) for part in parts]).view(_LINE)
+    return RowHistory(*(lines[field.name].copy() for field in fields(RowHistory)))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from recviz._names import resolve
 from recviz.capture._budget import most_watched
+from recviz.capture._options import by_table
 from recviz.count._summary import Labels, find_row
 from recviz.model import Table
 
@@ -29,27 +30,42 @@ def _bounded(given: Any, most: int) -> tuple[Any, int]:
 
 
 def _listed(values: Any) -> list[Any]:
-    for method in ("to_list", "tolist"):
+    if isinstance(values, np.ndarray) and values.dtype.kind in "mM":  # `tolist` may give integers.
+        return list(values)
+    for method in ("to_pylist", "to_list", "tolist"):
         if hasattr(values, method):
             return list(getattr(values, method)())
     return list(values)
 
 
-def _is_missing(label: Any) -> bool:
-    return (
-        label is None
-        or type(label).__name__ == "NAType"
-        or (isinstance(label, float) and label != label)
-    )
+def _is_nan(label: Any) -> bool:
+    return isinstance(unequal := label != label, (bool, np.bool_)) and bool(unequal)
+
+
+def _text(label: Any) -> str | None:
+    if not isinstance(label, str):
+        label = label.as_py() if hasattr(label, "as_py") else label
+        if label is None or type(label).__name__ == "NAType" or _is_nan(label):
+            return None
+        label = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    return label.encode(errors="replace").decode()  # No file can hold a lone surrogate.
+
+
+def _number(key: Any) -> Any:
+    """JSON turns integer keys into text, and a missing value turns a column into floats."""
+    if isinstance(key, (str, bytes, float)):
+        with suppress(ValueError, OverflowError):
+            return int(key) if not isinstance(key, float) or key.is_integer() else key
+    return key
 
 
 def _pairs(given: Any, what: str) -> tuple[list[Any], list[Any]]:
     if hasattr(given, "columns"):
-        if not {"row", "label"} <= set(given.columns):
-            raise ValueError(
-                f"{what} have columns {list(given.columns)}. Name two `row` and `label`."
-            )
-        return _listed(given["row"]), _listed(given["label"])
+        names = list(getattr(given, "column_names", given.columns))
+        columns = {str(name).strip().lower(): name for name in names}
+        if not {"row", "label"} <= set(columns):
+            raise ValueError(f"{what} have columns {names}. Name two `row` and `label`.")
+        return _listed(given[columns["row"]]), _listed(given[columns["label"]])
     if isinstance(given, Mapping) or hasattr(given, "items"):  # A pandas Series has its own index.
         pairs = list(given.items())
         return [row for row, _ in pairs], [label for _, label in pairs]
@@ -61,8 +77,10 @@ def _pairs(given: Any, what: str) -> tuple[list[Any], list[Any]]:
 
 def _read(given: Any, table: Table, memory: int) -> Labels:
     what, fitting = f"The labels for {table.name!r}", max(memory, _LABEL_ROOM) // _LABEL_BYTES
-    given, count = _bounded(given, min(table.rows, fitting))
-    if count > table.rows:
+    # Any id may be mapped to one of its rows.
+    any_id = table.remapping is not None
+    given, count = _bounded(given, fitting if any_id else min(table.rows, fitting))
+    if count > table.rows and not any_id:
         raise ValueError(
             f"{what} are more than its {table.rows:,} rows, which are 0 to {table.rows - 1:,}. "
             "Give at most one for each, keyed by the ids that the model is given."
@@ -73,37 +91,51 @@ def _read(given: Any, table: Table, memory: int) -> Labels:
             f"of row to name, or make `memory` {_LABEL_BYTES} bytes for each label."
         )
     listed, names = _pairs(given, what)
+    listed = list(map(_number, listed))
     rows = np.array(listed, dtype=None if listed else np.int64)
-    if rows.dtype.kind not in "iu":
-        raise TypeError(f"{what} are keyed by {rows.dtype} values. Key them by integer row.")
-    outside = rows[(rows < 0) | (rows >= table.rows)]
+    if rows.dtype.kind not in "iu" or rows.ndim != 1:
+        odd = next((key for key in listed if not isinstance(key, Integral)), max(listed, key=str))
+        raise TypeError(
+            f"{what} have the key {odd!r}. Key them by integer row, with the names as values."
+        )
+    outside = rows[:0] if any_id else rows[(rows < 0) | (rows >= table.rows)]
     if len(outside):
         raise ValueError(
             f"{what} name row {outside[0]:,}, but the table's rows are 0 to {table.rows - 1:,}. "
             "Key them by the ids that the model is given."
         )
+    rows = rows.astype(np.int64)
     order = np.argsort(rows, kind="stable")
     repeated = rows[order][1:][np.diff(rows[order]) == 0]
     if len(repeated):
         raise ValueError(f"{what} name row {repeated[0]:,} twice. Give each row one label.")
-    text = np.array([None if _is_missing(name) else str(name) for name in names], dtype=object)
-    return Labels(rows[order].astype(np.int64), text[order])
+    text = np.array(list(map(_text, names)), dtype=object)
+    return Labels(rows[order], text[order])
 
 
 def read_labels(
     given: Mapping[str, Any] | None, tables: Sequence[Table], memory: int
 ) -> dict[str, Labels]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping):
-        raise TypeError(
-            f"`labels` is a {type(given).__name__}. Give a dict from a table's name to {_FORMS}, "
-            f"such as labels={{{tables[0].name!r}: names}}."
+    named = by_table(given, tables, "labels", "names")
+    return {table.name: _read(labels, table, memory) for table, labels in named}
+
+
+def _row(wanted: object, table: Table, labels: Labels | None) -> int:
+    if isinstance(wanted, str) and labels and table.remapping is not None and table.is_remapped:
+        rows = np.arange(table.held)
+        labels = labels.by_row(rows + table.first_row, table.remapping.read(rows).cpu().numpy())
+        if wanted not in labels.text:
+            raise ValueError(
+                f"{wanted!r} has no slot in {table.name!r} yet, so it cannot be watched. Attach "
+                "once it has been trained on, or watch a slot by its number."
+            )
+    row = find_row(wanted, table.name, table.rows, labels)
+    if row >= table.rows:
+        raise ValueError(
+            f"{wanted!r} is the id {row:,}, whose row in {table.name!r} is not known until it is "
+            "looked up. Watch that row by its number."
         )
-    by_name = {table.name: table for table in tables}
-    spellings = {table.name: table.aliases for table in tables}
-    named = ((resolve(name, spellings), labels) for name, labels in given.items())
-    return {name: _read(labels, by_name[name], memory) for name, labels in named}
+    return row
 
 
 def read_watched(
@@ -113,20 +145,14 @@ def read_watched(
     memory: int,
 ) -> dict[str, np.ndarray]:
     """For each table named, the rows that the user listed by number or by label."""
-    if not isinstance(given or {}, Mapping):
-        raise TypeError("`watch` takes a dict from a table's name to a list of rows or labels.")
-    by_name, watched = {table.name: table for table in tables}, {}
-    spellings, left = {table.name: table.aliases for table in tables}, most_watched(memory)
-    for short, listed in (given or {}).items():
-        name = resolve(short, spellings)
+    watched, left = {}, most_watched(memory)
+    for table, listed in by_table(given or None, tables, "watch", '[17, "bananas"]'):
         wanted, count = _bounded([listed] if isinstance(listed, (str, Integral)) else listed, left)
         if (left := left - count) < 0:
             raise ValueError(
                 f"`watch` names more than the {most_watched(memory):,} rows whose histories fit in "
                 "`memory`. Watch fewer, or raise `memory` by 40 KB for each further row."
             )
-        rows = [
-            find_row(row, name, by_name[name].rows, labels.get(name)) for row in _listed(wanted)
-        ]
-        watched[name] = np.unique(np.array(rows, dtype=np.int64))
+        rows = [_row(row, table, labels.get(table.name)) for row in _listed(wanted)]
+        watched[table.name] = np.unique(np.array(rows, dtype=np.int64))
     return watched

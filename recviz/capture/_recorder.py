@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import get_ident
 from time import monotonic
@@ -14,12 +14,17 @@ from torch import nn
 
 from recviz.capture._history import next_checkpoint
 from recviz.capture._labels import read_labels, read_watched
+from recviz.capture._options import Options, apply_padding, check_optimizer, read_fields
 from recviz.capture._state import Readings, State
 from recviz.capture._tracked import Seen, TrackedTable
-from recviz.model import Call, Notes, Source, Unseen, _fork, discover, outdated, unwrap
-from recviz.model._adapters._torch import PlainSource
-from recviz.model._clock import Clock
+from recviz.count._batches import Pass
+from recviz.model import Call, Notes, Source, Table, Unseen, _fork, discover, outdated, unwrap
+from recviz.model._adapters._torch import FunctionSource, PlainSource
+from recviz.model._direct import DirectReads
 from recviz.model._hooks import Hook
+from recviz.model._operations import Operations
+from recviz.model._optimizers import Optimizers, after_step
+from recviz.model._passes import Passes
 from recviz.model._wiring import Wiring
 
 # Where drift is sampled, rows that have turned heavy get a start at least every this many steps.
@@ -31,25 +36,24 @@ _PAUSE_STEPS, _PAUSE, _PAUSE_IN_CALL = 3, 0.5, 60.0
 class Recorder:
     """Hooks hold `_lock`."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        labels: Mapping[str, Any] | None,
-        skip: Iterable[str],
-        memory: int,
-        watch: Mapping[str, Any] | None,
-        manual_steps: bool,
-    ) -> None:
+    def __init__(self, model: nn.Module, options: Options) -> None:
         # Changes with every recorded call, and on resetting and detaching.
         self.version = 0
-        self._found = found = discover(model, skip)
-        self._labels = read_labels(labels, found.tables, memory)
-        watched = read_watched(watch, found.tables, self._labels, memory)
-        self._new_state = partial(State, found, memory, self._labels, watched)
+        self._found = found = discover(model, options.skip, options.functional)
+        self._muted, tables, memory = options.mute, found.tables, options.memory
+        check_optimizer(options.optimizer)
+        apply_padding(options.padding, tables)
+        labels, fields = (
+            read_labels(options.labels, tables, memory),
+            read_fields(options.fields, tables),
+        )
+        watched = read_watched(options.watch, tables, labels, memory)
+        self._labels = labels
+        self._clock = Passes(options.manual_steps or options.optimizer is not None)
+        self._new_state = partial(State, found, memory, labels, watched, fields, self._clock)
         self._state: State | None = self._new_state()
         self._rank, self._ranks = self._state.rank
         self._lock = threading.RLock()
-        self._clock = Clock(manual_steps)
         self._checkpoint_at = self._stop_at = 1
         # When the last three steps began, and on which thread the latest did. Until steps have been
         # timed, they are taken to last a second: the first are often the slowest.
@@ -68,20 +72,49 @@ class Recorder:
                 f"{name!r} is not tracked. It is a {reason}. List it in `skip` to silence this."
             )
         self._children = _fork.Children(found.sources)
-        root = unwrap(model)
-        self._root = weakref.ref(root)
-        self._wiring = Wiring(found.sources, self)
-        # A bare table needs no hooks to tell its steps apart, and its calls are the cheapest.
-        if [(type(s), s.module) for s in found.sources] != [(PlainSource, root)]:
-            self._wiring.bracket(root, self._enter, self._clock.callers.leave)
+        # The tables that a state dict is being loaded into.
+        self._loading: dict[Table, None] = {}
+        self._root = weakref.ref(root := unwrap(model))
+        self._attach(root, options)
         _fork.guarded.add(self)
+
+    def _attach(self, root: nn.Module, options: Options) -> None:
+        found, clock = self._found, self._clock
+        wiring = self._wiring = Wiring(found.sources, self)
+        hooked = [source for source in found.sources if not isinstance(source, FunctionSource)]
+        # A bare table needs no hooks to tell its steps apart, and its calls are the cheapest.
+        self._is_bare = [(type(s), s.module) for s in hooked] == [(PlainSource, root)]
+        if not self._is_bare:
+            wiring.bracket(root, self._enter, clock.callers.leave)
+        for source in hooked:
+            if source.counts_rows and any(table.trains for table in source.tables):
+                wiring.after(source.module, partial(self._follow, source))
+        for module, tables in found.holders().items():
+            wiring.on_load(
+                module, partial(self._loading.update, dict.fromkeys(tables)), self._loaded
+            )
+        self._reads = DirectReads(found, wiring.fail)
+        self._operations = Operations(
+            found,
+            self._reads,
+            wiring,
+            self._notes.add,
+            self._follow if options.functional else None,
+        )
+        self._optimizers = Optimizers(root, found.tables, clock, self._idle_step, wiring.fail)
+        wiring.undo += [self._reads.remove, self._optimizers.close]
+        if options.optimizer is not None:
+            wiring.undo.append(
+                after_step(options.optimizer, Hook(self._optimizer_step, wiring.fail))
+            )
 
     # Hooks.
 
     def _enter(self) -> None:
         clock = self._clock
         with self._lock:
-            self._between_calls(clock.repeats(None) and not clock.manual)
+            clock.begin(whole=True)
+            self._between_calls()
             clock.ran.add(None)
             clock.callers.enter()
             self._wiring.stay_last()
@@ -90,18 +123,57 @@ class Recorder:
     def lookup(self, source: Source, call: Call) -> None:
         clock = self._clock
         with self._lock:
+            if self._state is None:
+                return
             if self._children.is_child:
                 self._children.note(source)
             if source.runs_ahead and not clock.manual:
-                step = clock.step_ahead(source)
+                now = Pass()
+                now.step = clock.step_ahead(source)
             else:
-                if source in clock.ran and clock.repeats(source):
-                    self._between_calls(not clock.manual)
-                clock.ran.add(source)
-                step = clock.step
-            if self._state is not None:
-                self._state.record(source, call, step)
+                if clock.is_over_for(source):
+                    clock.begin(whole=self._is_bare)
+                    self._between_calls()
+                now = clock.add(source, call.training)
+            if source in self._reads.ids:
+                self._reads.note(source, call)
+            self._state.record(source, call, now)
             self.version += 1
+
+    def _follow(self, source: Source, output: Any) -> None:
+        clock = self._clock
+        if (now := clock.now) and now.has_gradients and source in clock.ran:
+            for values in source.outputs(output):
+                if (node := getattr(values, "grad_fn", None)) is not None:
+                    now.follow(node)
+
+    def _loaded(self) -> None:
+        with self._lock:
+            if self._loading and self._state is not None:
+                tables = list(self._loading)
+                self._loading.clear()
+                self._state.after_load(tables)
+                self.version += 1
+
+    def _reads_directly(self) -> bool:
+        return any(table.read_directly for table in self._found.tables)
+
+    def _optimizer_step(self) -> None:
+        self._clock.optimizer_stepped()
+        if self._clock.ran or self._reads_directly():  # A subclass's step may run the hooks twice.
+            self._step()
+
+    def _idle_step(self) -> None:
+        """An optimizer has stepped with no lookup, as for a graph model that reads whole tables."""
+        clock = self._clock
+        with self._lock:
+            if self._reads_directly():
+                clock.updates += 1
+                if not clock.manual:
+                    clock.begin(whole=True)
+                    clock.end_step()
+                    self._between_calls()
+                self.version += 1
 
     def lost(self, source: Source | None, error: Exception) -> None:
         if (state := self._state) is not None:
@@ -112,16 +184,17 @@ class Recorder:
 
     def _step(self) -> None:
         with self._lock:
+            self._clock.end_step()
             self._clock.manual = True
-            self._between_calls(True)
+            self._between_calls()
             self.version += 1
 
-    def _between_calls(self, ends_step: bool) -> None:
+    def _between_calls(self) -> None:
         """The only moments at which weights are read while training runs."""
         _, second, third = self._step_times
         self._step_times, self._trainer = (second, third, monotonic()), get_ident()
-        if ends_step:
-            self._clock.advance()
+        if self._loading:  # TorchRec loads some modules in a way that runs no hook afterwards.
+            self._loaded()
         if (self._wanted or self._clock.step >= self._stop_at) and (state := self._state):
             try:
                 if self._clock.step >= self._stop_at:
@@ -149,6 +222,7 @@ class Recorder:
 
     def _check_model(self, state: State) -> None:
         self._wiring.stay_last()
+        self._reads.collect(wait=False)
         if called := self._children.take():
             tables = list(dict.fromkeys(table for source in called for table in source.tables))
             state.lose(
@@ -190,6 +264,7 @@ class Recorder:
             self._children.take()
             self._state = self._new_state()
             self._clock.restart()
+            self._optimizers.last.clear()
             self._checkpoint_at = self._stop_at = 1
             self.version += 1
 
@@ -197,8 +272,9 @@ class Recorder:
         state, self._state = self._live(), None
         state.close()
         self._wanted.clear()
-        self._clock = Clock()
+        self._clock = Passes()
         del self._found, self._new_state, self._children
+        del self._reads, self._operations, self._optimizers
         self.version += 1
         _fork.guarded.discard(self)
 

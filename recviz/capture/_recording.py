@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
-from recviz._names import resolve
+from recviz._names import listing, resolve
 from recviz.capture._neighbours import nearest
 from recviz.capture._one_rank import lines_alone, summary_alone, table_alone
 from recviz.capture._recorder import Recorder
@@ -42,10 +43,20 @@ class Recording(Recorder):
         if state is None:
             return self._for_users(self.part().summary)
         chosen = state.tables if tables is None else [state.tables[at] for at in tables]
-        self._check_model(state)
+        self._take_stock(state) if chosen else self._check_model(state)
         with state.counted():
             summary = self._summary(state, self._read_now(state, chosen), self._clock.steps)
         return self._for_users(summary)
+
+    def _take_stock(self, state: State) -> None:
+        with self._lock:
+            self._clock.take_stock()
+            if get_ident() == self._trainer:  # Another thread might be in the middle of a load.
+                self._loaded()
+            self._check_model(state)
+            self._reads.collect(wait=True)
+            for remapping in filter(None, (tracked.table.remapping for tracked in state.tables)):
+                remapping.collect(wait=True)
 
     def ask(self, tables: Collection[int]) -> None:
         self._ask("summary", tables, lambda state, found: setattr(state, "fresh", found))
@@ -98,8 +109,10 @@ class Recording(Recorder):
                 *state.notes,
                 *self._notes,
                 *filter(None, (t.starts.trouble for t in state.tables)),
+                *_model_notes(state, self._labels),
                 *sampling_notes(totals),
             ),
+            self._muted,
         )
 
     def _for_users(self, part: Summary) -> Summary:
@@ -132,7 +145,7 @@ class Recording(Recorder):
             if state is None:
                 assert self._final is not None
                 return self._final
-            self._check_model(state)
+            self._take_stock(state)
             with state.counted():
                 pairs = zip(state.tables, self._read_now(state, state.tables), strict=True)
                 tables = [tracked.read_all(summary) for tracked, summary in pairs]
@@ -163,11 +176,12 @@ class Recording(Recorder):
             state = self._live()
             tables = {tracked.table.name: tracked for tracked in state.tables}
             tracked = tables[resolve(name, {n: t.table.aliases for n, t in tables.items()})]
-            table, labels = tracked.table, self._labels.get(tracked.table.name)
-            number = find_row(row, table.name, table.rows, labels)
+            table = tracked.table
             with state.counted():
-                touched = tracked.counts.all_lines().row - table.first_row
-                rows, cosines = nearest(table, touched, number, k)
+                lines = tracked.named(tracked.counts.all_lines())
+                labels = tracked.labels_for(lines.row, lines.raw_id)
+                number = find_row(row, table.name, table.rows, labels)
+                rows, cosines = nearest(table, lines.row - table.first_row, number, k)
         names = [None] * len(rows) if labels is None else labels.of(rows)
         return {"row": rows, "label": names, "similarity": cosines}
 
@@ -182,10 +196,32 @@ class Recording(Recorder):
                 self._let_go()
 
 
+def _model_notes(state: State, labels: Collection[str]) -> Iterator[str]:
+    tables = [tracked.table for tracked in state.tables]
+    if direct := [table.name for table in tables if table.read_directly]:
+        yield (
+            f"The model reads {listing(direct)} without a lookup too, as a tied output layer or a "
+            "graph model does. Only lookups are counted, so rows with none may be used and trained."
+        )
+    if state.loaded_late:
+        yield (
+            f"A state dict was loaded into {listing(state.loaded_late)} after training had begun, "
+            f"last before step {max(state.loaded_late.values()):,}. Drift includes that change; "
+            "`tracker.reset()` starts it anew."
+        )
+    remapped = {t.name: t.remapping for t in tables if t.remapping and t.is_remapped}
+    if shared := [name for name, own in remapped.items() if own.is_shared]:
+        yield f"Ids share rows of {listing(shared)}. A row's `raw_id` and label are the latest's."
+    if unknown := [
+        name for name, own in remapped.items() if name in labels and not own.is_readable
+    ]:
+        yield f"{listing(unknown)} has no labels, as its module does not say which id has a slot."
+
+
 def _with_known_drift(table: TableSummary, lines: RowLines) -> tuple[TableSummary, RowLines]:
     """All of a table's rows, with the drift of those that its summary has."""
     at, columns = np.searchsorted(lines.row, table.lines.row), {}
-    for name in ("drift", "drift_from", "measured", "typical"):
+    for name in ("drift", "drift_from", "measured", "typical", "raw_id"):
         columns[name] = getattr(lines, name).copy()
         columns[name][at] = getattr(table.lines, name)
     return table, replace(lines, **columns)

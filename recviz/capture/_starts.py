@@ -23,7 +23,8 @@ class Starts:
         """`share` is for the sample that a table too large to copy may give when it begins."""
         self.tables, self._counter, self._room, self._share = tables, counter, room, share
         for own in tables:
-            own.begin(share, sees_ids=True)
+            if not own.table.hidden:
+                own.begin(share, sees_ids=True)
 
     def before_lookup(
         self,

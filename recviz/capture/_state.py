@@ -10,7 +10,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from recviz._names import listing
 from recviz._repeat import Repeater, is_repeater
@@ -19,18 +18,28 @@ from recviz.capture._buffer import Block, IdBuffer
 from recviz.capture._starts import Starts
 from recviz.capture._table_starts import TableStarts, read_together, stored_bytes
 from recviz.capture._tracked import Choice, Seen, TrackedTable, row_bytes
-from recviz.count._batches import EVALUATING, LEARNING, SEARCHED, Layout
+from recviz.count._batches import (
+    EVALUATING,
+    SAMPLED,
+    SEARCH_PERIOD,
+    SEARCHED,
+    Batches,
+    Layout,
+    Pass,
+)
 from recviz.count._counter import Counter
-from recviz.count._features import Features
+from recviz.count._features import Features, Fed
 from recviz.count._summary import FeatureSummary, Labels, TableSummary
 from recviz.model import Call, Found, Notes, Source, Table, Unseen, bookkeeping, world
+from recviz.model._adapters._torch import PlainSource
+from recviz.model._passes import Passes
 from recviz.model._tensors import as_array
 from recviz.model._transfer import Transfer, follow
 
-# Every batch of a source is searched for repeated bags until it has had this many ids...
+# Every batch of a source is searched for repeated bags until it has had this many ids.
 _SEARCH_ALL_IDS = 1 << 20
-# ...and then one in this many. A prime keeps clear of the loop's own periods.
-_SEARCH_PERIOD = 17
+# Seconds until the worker looks again at calls that wait for their backward pass.
+_RETRY = 0.02
 # Copying this many rows takes about as long as a step can be expected to wait.
 _MANY_ROWS = 250_000
 # Seconds for which the worker does what can wait, before it lets a frame or a step have the counts.
@@ -51,16 +60,14 @@ class Reading(NamedTuple):
 class _Entrance:
     """What a hook needs of one source."""
 
-    __slots__ = ("calls", "ids", "keys", "layout", "on_device", "starts")
+    __slots__ = ("calls", "ids", "layouts", "on_device")
 
     def __init__(self) -> None:
         self.calls = self.ids = 0
         # The most ids and bags of any call on an accelerator.
         self.on_device = 0
-        # For the keys of the latest call: where they go, and which tables want to see their ids.
-        self.keys: tuple[str, ...] | None = None
-        self.layout: Layout
-        self.starts: list[tuple[int, TableStarts]] = []
+        # By a call's keys: where they go, and which tables want to see their ids.
+        self.layouts: dict[tuple[str, ...], tuple[Layout, list[tuple[int, TableStarts]]]] = {}
 
 
 class State:
@@ -72,8 +79,10 @@ class State:
         memory: int,
         labels: Mapping[str, Labels],
         watched: Mapping[str, np.ndarray],
+        fields: Mapping[Table, Mapping[str, int]],
+        clock: Passes,
     ) -> None:
-        self.notes = Notes()
+        self.notes, self._clock = Notes(), clock
         self.counting = threading.RLock()
         tables, self.rank = found.tables, world()
         budget = Budget(memory, tables, sum(map(len, watched.values())))
@@ -94,11 +103,20 @@ class State:
         self._starts = Starts(
             starts, self._counter, budget.room, budget.left_by_counts() // max(by_row, 1)
         )
-        self.tables = [
-            TrackedTable(counts, own, labels.get(own.table.name), self.rank)
+        self._all = [
+            TrackedTable(counts, own, labels.get(own.table.name), fields.get(own.table), self.rank)
             for counts, own in zip(self._counter.tables, starts, strict=True)
         ]
-        for tracked in self.tables:
+        # Hidden tables join at their first lookup. If all are, the largest stands in until then.
+        self.tables = [tracked for tracked in self._all if not tracked.table.hidden] or [
+            max(self._all, key=lambda tracked: tracked.table.rows)
+        ]
+        self._with_fields = np.array([not tracked.fields.is_over for tracked in self._all])
+        self._sources: dict[Table, list[Source]] = {table: [] for table in tables}
+        for source in found.sources:
+            for table in source.tables:
+                self._sources[table].append(source)
+        for tracked in self._all:
             if reason := tracked.table.miscounted:
                 tracked.complete = False
                 alike = listing(table.name for table in tables if table.miscounted == reason)
@@ -111,7 +129,19 @@ class State:
             for name, tables in source.features().items()
         }
         self._feature_index = {key: index for index, key in enumerate(fed)}
-        self._features = Features([(name, rows) for (_, name), rows in fed.items()])
+        # One batch often goes to several modules, so all must take a variable one.
+        takers = [
+            s.takes_variable_batch
+            for s in found.sources
+            if s.describes_features or s.variable_batch_trap
+        ]
+        all_take = False not in takers
+        self._features = Features(
+            [
+                Fed(name, rows, all_take and bool(s.takes_variable_batch))
+                for (s, name), rows in fed.items()
+            ]
+        )
         self._entrances = {source: _Entrance() for source in found.sources}
         self._buffer = IdBuffer(budget.buffer_bytes)
         # In `appended` ids: how far counting has come, and when the worker is next woken.
@@ -120,12 +150,14 @@ class State:
         self.worker = Repeater("counter", self._work)
         # While the worker is busy with every row, readings make do with these rows.
         self._stand_in: dict[TrackedTable, Choice] | None = None
+        # After how many steps each table last had a state dict loaded, if training had begun.
+        self.loaded_late: dict[str, int] = {}
         # The summaries that a dashboard asked for, until it comes for them.
         self.fresh: tuple[TableSummary, ...] = ()
 
     # The training thread's part.
 
-    def record(self, source: Source, call: Call, step: int) -> None:
+    def record(self, source: Source, call: Call, now: Pass) -> None:
         """The per-call path. It copies the ids, and waits only if too many are waiting."""
         entrance, buffer, ids = self._entrances[source], self._buffer, call.ids
         if call.examples and source.variable_batch_trap:
@@ -136,58 +168,74 @@ class State:
             )
         if not (source.counts_rows or source.describes_features) or ids.is_meta:
             return
-        if call.keys != entrance.keys:
-            self._route(entrance, source, call.keys)
-        flags = (LEARNING if torch.is_grad_enabled() else 0) if call.training else EVALUATING
+        layout, starts = entrance.layouts.get(call.keys) or self._route(entrance, source, call.keys)
+        flags = 0 if call.training else EVALUATING
         if entrance.ids < _SEARCH_ALL_IDS:
             flags |= SEARCHED
             entrance.ids += ids.numel()
-        elif entrance.calls % _SEARCH_PERIOD == 0:
-            flags |= SEARCHED
+        elif entrance.calls % SEARCH_PERIOD == 0:
+            flags |= SEARCHED | SAMPLED
         entrance.calls += 1
         before = buffer.appended
-        buffer.append(entrance.layout, call, step, flags)
+        buffer.append(layout, call, now, flags)
         if not ids.is_cpu and (more := buffer.appended - before - entrance.on_device) > 0:
             entrance.on_device += more
             self._on_device += more
             buffer.expect(self._on_device)
-        if entrance.starts:
-            self._keep_starts(entrance, call)
+        if starts:
+            self._keep_starts(starts, call)
         if buffer.appended >= self._wake_at:
             self._wake_at = buffer.appended + buffer.hand_over
             buffer.seal()
             if buffer.appended - self._counted > buffer.limit:
                 with bookkeeping(), self.counting:
                     while buffer.queue and buffer.appended - self._counted > buffer.limit:
-                        self._do(buffer.queue.popleft())
+                        self._do_next(wait=True)
             self.worker.wake()
 
-    def _route(self, entrance: _Entrance, source: Source, keys: tuple[str, ...]) -> None:
-        routes = source.routes(keys)
-        counted = [(r.position, self._index[t]) for r in routes for t in r.tables]
-        described = [
-            (route.position, self._feature_index[source, route.feature])
-            for route in (routes if source.describes_features else ())
-        ]
-        counted = counted if source.counts_rows else []
-        pairs = (np.array(pairs, np.int64).reshape(-1, 2) for pairs in (counted, described))
-        padding = -1 if source.padding is None else source.padding
-        entrance.layout = Layout(len(keys), padding, *pairs, source)  # type: ignore[call-arg]
-        starts = ((position, self.tables[index].starts) for position, index in counted)
-        entrance.starts = [(position, own) for position, own in starts if own.needs_ids]
-        entrance.keys = keys
+    def _route(
+        self, entrance: _Entrance, source: Source, keys: tuple[str, ...]
+    ) -> tuple[Layout, list[tuple[int, TableStarts]]]:
+        def padding(table: Table, first_row: int) -> int:
+            row = table.masked_row if source.padding is None else source.padding
+            return -1 if row is None or source.raw_ids or row < first_row else row - first_row
 
-    def _keep_starts(self, entrance: _Entrance, call: Call) -> None:
+        routes = source.routes(keys)
+        counted = [
+            (route.position, self._index[table], padding(table, table.first_row))
+            for route in (routes if source.counts_rows else ())
+            for table in route.tables
+        ]
+        described = [
+            (
+                r.position,
+                self._feature_index[source, r.feature],
+                max(padding(t, 0) for t in r.tables),
+            )
+            for r in (routes if source.describes_features else ())
+        ]
+        lines = (np.array(own, np.int64).reshape(-1, 3) for own in (counted, described))
+        axes = keys if isinstance(source, PlainSource) else None
+        layout = Layout(len(keys), axes, next(lines), next(lines), source)
+        for table in (table for table in source.tables if table.hidden):
+            shown = [tracked for tracked in self.tables if not tracked.table.hidden]
+            self.tables, table.hidden = [*shown, self._all[self._index[table]]], False
+        starts = ((position, self._all[index].starts) for position, index, _ in counted)
+        if len(entrance.layouts) > 64:  # Keys that change with every batch must not pile up.
+            entrance.layouts.clear()
+        entrance.layouts[keys] = layout, [(at, own) for at, own in starts if own.needs_ids]
+        return entrance.layouts[keys]
+
+    def _keep_starts(self, starts: list[tuple[int, TableStarts]], call: Call) -> None:
         ids, edges = None, [0] * (len(call.keys) + 1)
         if call.ids.is_cpu:
             ids = as_array(call.ids.long().contiguous())
             edges = [0, *accumulate(call.ids_per_key())]
-        for position, own in entrance.starts:
+        for position, own in starts:
             if own.needs_ids:
                 some = None if ids is None else ids[edges[position] : edges[position + 1]]
                 self._starts.before_lookup(own, some, self.counted)
-            else:
-                entrance.keys = None  # The next call is routed anew, and leaves it out.
+        starts[:] = [(position, own) for position, own in starts if own.needs_ids]
 
     def read(
         self,
@@ -204,16 +252,33 @@ class State:
                 follow(list(self._buffer.streams))
             wanted = [(tracked.starts, choices[tracked].rows) for tracked in tables]
             seen = [
-                (t, Seen(choices[t], values, t.table.is_trainable, row_bytes(t.table)))
+                (t, self._seen(t.table, choices[t], values, transfer))
                 for t, values in zip(tables, read_together(wanted, transfer), strict=True)
             ]
             self._buffer.seal(Reading(seen, then, transfer))
+
+    def _seen(self, table: Table, choice: Choice, values: np.ndarray | None, by: Transfer) -> Seen:
+        clock, raw_ids = self._clock, None
+        if table.remapping is not None:
+            table.remapping.collect(wait=False)
+            raw_ids = by.start(table.remapping.read(choice.rows)) if table.is_remapped else None
+        learned = max((clock.learned[source] for source in self._sources[table]), default=0)
+        learned = clock.updates if table.read_directly else learned
+        facts = table.is_trainable, row_bytes(table), table.traits()
+        return Seen(choice, values, *facts, raw_ids, learned, clock.accumulation)
+
+    def after_load(self, tables: Iterable[Table]) -> None:
+        """Before any training, a state dict is where drift starts."""
+        with self.counted():
+            loaded = [self._all[self._index[table]] for table in tables]
+            late = [t.table.name for t in loaded if self._clock.updates or not t.restart_drift()]
+        self.loaded_late.update({name: self._clock.steps for name in late})
 
     def lose(self, tables: Iterable[Table], error: BaseException) -> None:
         """Some lookups of these tables went uncounted."""
         tables = list(tables)
         for table in tables:
-            self.tables[self._index[table]].complete = False
+            self._all[self._index[table]].complete = False
         names = listing(table.name for table in tables)
         if isinstance(error, Unseen):
             self.notes.add(f"Lookups of {names} are not counted: {error}.")
@@ -232,7 +297,7 @@ class State:
 
     def _work(self) -> float | None:
         with self.counting:
-            self._flush(wait=False)
+            is_held = self._flush(wait=False)
             deadline = monotonic() + _SLICE
             for tracked in self.tables:
                 tracked.settle()
@@ -240,7 +305,7 @@ class State:
                 if monotonic() > deadline:
                     return 0.001
             # Waiting for the device here would make a checkpoint wait for it too.
-            return 0.001 if self._buffer.queue else None
+            return _RETRY if is_held else 0.001 if self._buffer.queue else None
 
     def flush(self, wait: bool) -> None:
         with self.counted(wait):
@@ -265,41 +330,59 @@ class State:
         self.worker.stop()
         with self.counting:
             self._buffer.queue.clear()
-            for tracked in self.tables:
+            for tracked in self._all:
                 tracked.starts.forget()
 
-    def _flush(self, wait: bool) -> None:
+    def _flush(self, wait: bool) -> bool:
+        """Returns whether it stopped at calls that wait for their backward pass."""
         queue = self._buffer.queue
         for _ in range(len(queue)):
-            if queue and (wait or queue[0].transfer.is_done()):
-                self._do(queue.popleft())
+            if queue and (wait or queue[0].transfer.is_done()) and not self._do_next(wait):
+                return True
+        return False
 
-    def _do(self, job: Block | Reading) -> None:
+    def _do_next(self, wait: bool) -> bool:
+        """Unless it may `wait`, only a block's settled calls. Returns whether the job is done."""
+        queue = self._buffer.queue
+        job = queue[0]
         try:
             job.transfer.wait()
-            self._count(job) if isinstance(job, Block) else job.then(job.seen)
+            if not isinstance(job, Block):
+                queue.popleft().then(job.seen)
+                return True
+            if count := len(job.calls) if wait else job.settled():
+                self._count(job.take(count))
+            if job.calls:
+                return False
+            self._buffer.recycle(job)
         except Exception as error:
             self.lose(self._index if isinstance(job, Block) else (), error)
-        self._counted = getattr(job, "until", self._counted)
+        if queue and queue[0] is job:
+            self._counted = getattr(queue.popleft(), "until", self._counted)
+        return True
 
-    def _count(self, block: Block) -> None:
-        batches = block.unpack()
+    def _count(self, batches: Batches) -> None:
         for source in set(batches.malformed()):
             self.lose(source.tables, Unseen("a batch's offsets do not fit its ids"))
         for source in set(batches.with_ids_left_over()):
             if source.may_read_past_offsets:
                 self.lose(source.tables, Unseen("torch may look up the ids after the last offset"))
         before = self._counter.nbytes
-        self._counter.count(block.ids, batches.pieces())
+        pieces, columns = batches.pieces()
+        for at in np.flatnonzero(self._with_fields[pieces[:, 0]]).tolist():
+            index, start, stop, _, _, padding, scored = pieces[at].tolist()
+            if self._with_fields[index] and stop > start:
+                fields = self._all[index].fields
+                fields.add(batches.ids[start:stop], int(columns[at]), padding, bool(scored))
+                self._with_fields[index] = not fields.is_over
+        self._counter.count(batches.ids, pieces)
         self._features.describe(batches)
-        self._buffer.recycle(block)
         if self._counter.nbytes > before:
             self._starts.give_way()
 
     def features(self) -> tuple[FeatureSummary, ...]:
-        """A source that another covers is listed once it has been called by itself."""
         pairs = zip(self._feature_index, self._features.summaries(self.rank[0]), strict=True)
-        return tuple(own for (source, _), own in pairs if own.strides or not source.covered_by)
+        return tuple(own for (source, _), own in pairs if own.strides or not source.is_rare)
 
 
 def _local(table: Table, rows: np.ndarray) -> np.ndarray:

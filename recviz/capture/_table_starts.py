@@ -150,6 +150,22 @@ class TableStarts:
             touch(store.spare)
         self.size_when_tended = first.store.size
 
+    def begin_again(self) -> None:
+        """The rows that have a start take their present values for it."""
+        try:
+            with self.lock, bookkeeping():
+                if self._copy is not None:
+                    self._copy = None  # Two at once would not fit in `memory`.
+                    self._copy = self._copy_all(_read(self.table, _NO_ROWS))
+                elif self.first is not None:
+                    rows, starts = self.first.store.records["row"].copy(), self.first.values()
+                    for at in range(0, len(rows), block := max(1, BLOCK // self.table.dim)):
+                        some = torch.from_numpy(rows[at : at + block])
+                        starts[at : at + block] = _read(self.table, some).cpu()
+                    self._late.clear()
+        except Exception as error:
+            self.give_up(error)
+
     def _copy_all(self, like: Tensor) -> np.ndarray:
         stored, block = _stored(self.table), max(1, BLOCK // max(1, self.table.dim))
         copy = np.empty((len(stored), like.shape[1]), as_array(like.cpu()).dtype)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from recviz.capture._history import History, entries
+from recviz.capture._signs import Sight, SignWatch
 from recviz.capture._table_starts import BLOCK, TableStarts, floats
 from recviz.count import _histogram
-from recviz.count._estimates import estimates
+from recviz.count._estimates import estimates, weights_of
+from recviz.count._fields import FIELD_ROWS, FieldCounts, with_rows
 from recviz.count._hashing import in_sample
 from recviz.count._summary import (
     FOLLOWED,
@@ -19,11 +22,14 @@ from recviz.count._summary import (
     TYPICAL,
     UNTOUCHED,
     DriftPoint,
+    Field,
     Labels,
     RowLines,
     ShardLoad,
+    Signs,
     TableSummary,
     TableTotals,
+    Traits,
     Vectors,
     drift_point,
 )
@@ -50,6 +56,12 @@ class Seen(NamedTuple):
     values: np.ndarray | None
     trainable: bool
     row_bytes: int
+    traits: Traits
+    # The rows' ids, if they are remapped.
+    raw_ids: np.ndarray | None
+    # As in a Sight.
+    learned: int
+    accumulation: int
 
 
 class _Progress(NamedTuple):
@@ -100,6 +112,7 @@ class TrackedTable:
         counts: TableCounts,
         starts: TableStarts,
         labels: Labels | None,
+        fields: Mapping[str, int] | None,
         rank: tuple[int, int],
     ) -> None:
         """`rank` is this process's, and the number of ranks."""
@@ -111,6 +124,13 @@ class TrackedTable:
         spaced = min(held, _UNTOUCHED_ROWS)
         self._spaced = np.arange(spaced) * (held - 1) // max(spaced - 1, 1)
         self._spaced_start: np.ndarray | None = None
+        self._signs = SignWatch(self.table, self._ranks > 1)
+        self.fields = FieldCounts(self.table.rows, self.table.first_row, fields)
+        self.fields.is_over = fields is None and self.table.is_remapped
+        padding = self.table.traits().padding_row
+        rows = np.array([] if padding is None else [padding - self.table.first_row], np.int64)
+        # Rows that every reading has.
+        self._regulars = np.append(self._spaced, rows[(rows >= 0) & (rows < held)])
         self._unsettled: tuple[Seen, _Progress, int] | None = None
 
     @property
@@ -119,8 +139,20 @@ class TrackedTable:
 
     def choose(self) -> Choice:
         counts, heavy = self.counts, self.counts.hottest(HEAVY)
-        named = counts.row_sample.items, heavy, counts.shape.watched, self._spaced
+        named = [counts.row_sample.items, heavy, counts.shape.watched, self._regulars]
+        if counts.row_sample.halvings and not self._signs.has_moved:
+            # A few rows may be learning all the same, and lookups find them sooner than rows do.
+            named.append(counts.lookup_sample.items[-counts.row_sample.most // 2 :, 0])
         return Choice(distinct(np.concatenate(named)), heavy)
+
+    def restart_drift(self) -> bool:
+        """Measure it from the present weights, unless it has been seen to move."""
+        self.settle()
+        if not self._signs.has_moved:
+            self.starts.begin_again()
+            self._spaced_start, self._signs = None, SignWatch(self.table, self._ranks > 1)
+            return True
+        return False
 
     def totals(self) -> TableTotals:
         table, counts = self.table, self.counts
@@ -148,7 +180,38 @@ class TrackedTable:
         # A row that came among the hottest by chance would only have a part of its drift.
         held &= (drift_from < 0) | (lines.lookups >= LEAST_HEAVY)
         typical = held & (lines.lookups > 0) & in_sample(rows, halvings)
+        if not (np.isfinite(drift).all() and np.isfinite(now[~held]).all()):
+            self._signs.began_broken |= not np.isfinite(start).all()
+            # Whatever such a row started from, its distance from that is not finite.
+            broken = ~held & ~np.isfinite(now).all(axis=1) & self.table.stores(rows)
+            drift[broken], held = np.nan, held | broken
         return replace(lines, drift=drift, drift_from=drift_from, measured=held, typical=typical)
+
+    def _sight(self, seen: Seen, lines: RowLines, now: np.ndarray) -> Sight:
+        spaced = np.searchsorted(seen.choice.rows, self._spaced)
+        return Sight(
+            lines, now, spaced, seen.traits, seen.trainable, seen.learned, seen.accumulation
+        )
+
+    def named(self, lines: RowLines) -> RowLines:
+        """With their raw ids. It may wait for a device."""
+        if (remapping := self.table.remapping) is None or not remapping.is_active:
+            return lines
+        return replace(lines, raw_id=remapping.read(lines.row - self.table.first_row).cpu().numpy())
+
+    def labels_for(self, rows: np.ndarray, raw_ids: np.ndarray) -> Labels | None:
+        """The user keys them by the ids that the model is given."""
+        remapped = self._labels is not None and self.table.is_remapped
+        return self._labels.by_row(rows, raw_ids) if self._labels and remapped else self._labels
+
+    def _fields(self, totals: TableTotals, lines: RowLines, heavy: float) -> tuple[Field, ...]:
+        if not (fields := self.fields.fields()):
+            return ()
+        others, every = self.counts.spaced_lines(FIELD_ROWS)
+        parts = lines[lines.lookups >= heavy], others[others.lookups < heavy]
+        both = RowLines(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+        weights = weights_of(totals, both, heavy) * np.where(both.lookups >= heavy, 1, every)
+        return with_rows(fields, both, weights)
 
     def _progress(self, rows: np.ndarray) -> _Progress:
         counts = self.counts
@@ -191,6 +254,8 @@ class TrackedTable:
 
     def _add_to_history(self, seen: Seen, counted: _Progress, steps: int) -> None:
         (lines, now, _), rows = self._measure(seen, counted), seen.choice.rows
+        if now is not None:
+            self._signs.checkpoint(self._sight(seen, lines, now), steps - 1)
         halvings = counted.sample_halvings
         halvings += (max(counted.sample_size - 1, 0) // _TYPICAL_ROWS).bit_length()
         groups = {
@@ -218,6 +283,7 @@ class TrackedTable:
         self.settle()
         counts, totals, counted = self.counts, self.totals(), self._progress(seen.choice.rows)
         lines, now, halvings = self._measure(seen, counted)
+        lines = lines if seen.raw_ids is None else replace(lines, raw_id=seen.raw_ids)
         touched = lines.lookups > 0
         followed = self._followed(seen.choice)[: len(lines) if steps else 0]
         overflow = None
@@ -229,14 +295,22 @@ class TrackedTable:
         sample = listed & touched & stored
         listed[np.searchsorted(seen.choice.rows, seen.choice.heavy)] = listed[followed] = True
         own = lines[np.flatnonzero(touched & listed)]
+        estimated = estimates(totals, own, _histogram.groups(counts.reached), counts.untrained)
+        in_use = stored & (touched & listed | seen.traits.read_directly)
         return TableSummary(
             **vars(totals),
-            **estimates(totals, own, _histogram.groups(counts.reached), counts.untrained),
+            **estimated,
+            scored_lookups=counts.scored,
+            traits=seen.traits,
+            signs=self._signs.signs(self._sight(seen, lines, now))
+            if len(lines) and now is not None
+            else Signs(),
+            fields=self._fields(totals, own, estimated["popularity"].heavy),
             steps=steps,
             row_bytes=seen.row_bytes,
             trainable=seen.trainable,
             overflow_lookups=overflow,
-            non_finite_rows=_non_finite(lines, now, touched & listed & stored),
+            non_finite_rows=_non_finite(lines, now, in_use),
             effective_rank_share=None if now is None else _effective_rank_share(now[sample]),
             heat=counts.heat_until(steps),
             lookup_sample=counts.sampled_lookups(),
@@ -248,7 +322,7 @@ class TrackedTable:
             lines=own,
             drift_halvings=halvings,
             drift=self._history.points(_point(own, steps, counted.touched)),
-            labels=self._labels,
+            labels=self.labels_for(lines.row, lines.raw_id),
         )
 
     def _vectors(self, choice: Choice, now: np.ndarray | None) -> Vectors:
@@ -266,14 +340,24 @@ class TrackedTable:
 
         It reads weights, so it is for the training thread, or for the user who asks.
         """
-        lines, non_finite = self._read_lines(self.counts.all_lines())
+        lines, non_finite = self._read_lines(self.named(self.counts.all_lines()))
         touched = -1 if summary.halvings else summary.touched
         drift, halvings = (
             self._history.points(_point(lines, summary.steps, touched)),
             self.drift_halvings,
         )
+        signs = replace(summary.signs, began_broken=self._signs.began_broken)
+        if not self._signs.has_moved and len(
+            moved := np.flatnonzero(lines.measured & (lines.drift != 0))
+        ):
+            # A few rows that no checkpoint reads are learning. From now on they will be read.
+            self._regulars = np.union1d(self._regulars, lines.row[moved[:8]] - self.table.first_row)
+            signs = replace(signs, still_steps=0)
+        if summary.traits.read_directly:
+            non_finite = max(non_finite, summary.non_finite_rows)
+        labels = self.labels_for(lines.row, lines.raw_id)
         exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
-        return exacter, lines
+        return replace(exacter, signs=signs, labels=labels), lines
 
     def for_other_ranks(self, lines: RowLines) -> RowLines:
         """With the drift of the rows that are stored here, and that others may have looked up."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from recviz._kinds import kinds_named
 from recviz._sizes import parse_bytes
+from recviz.capture._options import Options
 from recviz.capture._recording import Recording
 
 if TYPE_CHECKING:
@@ -30,13 +32,18 @@ def track(
     *,
     watch: Mapping[str, Iterable[int | str]] | None = None,
     manual_steps: bool = False,
+    optimizer: Any = None,
+    fields: Mapping[str, Mapping[str, int] | Sequence[int]] | None = None,
+    padding: Mapping[str, int] | None = None,
+    functional: bool = False,
+    mute: str | Iterable[str] = (),
 ) -> Tracker:
     """Record every embedding lookup of `model` from now on, without changing its training.
 
     Args:
         model: A PyTorch, TorchRec or FBGEMM model. Attach after sharding or quantizing it.
-        labels: For any table, its rows' names: a sequence, a dict of row to name, or a polars or
-            pandas frame of `row` and `label`. Any unambiguous dotted suffix names a table.
+        labels: For any table, names by the ids that the model is given: a sequence, a dict, or a
+            frame of `row` and `label`. Any unambiguous dotted suffix names a table.
         skip: Tables or modules to leave out, by any dotted part of their name.
         log_dir: Where each rank writes its part as training goes, for `load` and `show`.
         memory: The most that the tracker keeps, in bytes or as text such as "500MB". Past it,
@@ -44,8 +51,28 @@ def track(
             others, and the Run says so.
         watch: For any table, rows or labels whose `history` is kept besides the hottest rows'.
         manual_steps: End steps only on `Tracker.step()`, from the first one on.
+        optimizer: End steps at this optimizer's `step()`.
+        fields: For a table that serves several fields by offsets, each one's name and number of
+            rows, in row order. Without it, columns of ids that read separate rows are found.
+        padding: For any table, a row that the model masks itself. It counts as `padding_idx` does.
+        functional: Also count `F.embedding`, `F.embedding_bag` and `weight[ids]`, on tables and on
+            the model's other matrices.
+        mute: Kinds of finding to leave out, wherever this run is shown.
     """
-    return Tracker(model, labels, skip, log_dir, memory, watch=watch, manual_steps=manual_steps)
+    return Tracker(
+        model,
+        labels,
+        skip,
+        log_dir,
+        memory,
+        watch=watch,
+        manual_steps=manual_steps,
+        optimizer=optimizer,
+        fields=fields,
+        padding=padding,
+        functional=functional,
+        mute=mute,
+    )
 
 
 class Tracker:
@@ -61,12 +88,19 @@ class Tracker:
         *,
         watch: Mapping[str, Iterable[int | str]] | None = None,
         manual_steps: bool = False,
+        optimizer: Any = None,
+        fields: Mapping[str, Mapping[str, int] | Sequence[int]] | None = None,
+        padding: Mapping[str, int] | None = None,
+        functional: bool = False,
+        mute: str | Iterable[str] = (),
     ) -> None:
         if not isinstance(log_dir, (str, os.PathLike, type(None))):
             raise TypeError(f"`log_dir` must be a path, not a {type(log_dir).__name__}.")
         self._writer: LogWriter | None = None
+        room, muted = parse_bytes(memory, "memory"), kinds_named(mute)
+        about = optimizer, fields, padding, functional
         self._recording = Recording(
-            model, labels, skip, parse_bytes(memory, "memory"), watch, manual_steps
+            model, Options(labels, skip, room, watch, manual_steps, *about, muted)
         )
         if log_dir is not None:
             self._start_log(log_dir)

@@ -3,50 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-# A call's flags. `LEARNING` is training with gradients on; `SEARCHED` asks for its repeated bags.
-EVALUATING, LEARNING, SEARCHED = 1, 2, 4
+# A call's flags. `SEARCHED` asks for its repeated bags, and `SAMPLED` says that it stands for
+# `SEARCH_PERIOD` calls in that. A prime keeps clear of the loop's own periods.
+EVALUATING, SEARCHED, SAMPLED = 1, 2, 4
+SEARCH_PERIOD = 17
 
 
-class Layout(NamedTuple):
+class Pass:
+    """Calls that were made together. What became of them is known only a little later."""
+
+    step = 0
+    # Whether it goes on from the pass before, with no backward pass between.
+    joined = False
+    # Whether a backward pass or an optimizer followed.
+    reached = False
+
+    def may_train(self) -> bool:
+        return True
+
+    def is_open(self) -> bool:
+        """Whether counting should wait, as the answers may yet change."""
+        return False
+
+
+@dataclass(eq=False)
+class Layout:
     """Where the keys of a module's calls go."""
 
     keys: int
-    # The row that is no lookup, or -1.
-    padding: int
-    # Lines of a key's position and the index of a table that counts it...
+    # How many axes the ids came with, where that tells a table's uses apart.
+    axes: object
+    # Lines of a key's position, the index of a table that counts it, and its padding row or -1...
     counted: np.ndarray
-    # ...and of a key's position and the index of its feature.
+    # ...and the same with the index of its feature.
     described: np.ndarray
     # Whatever the caller knows the module by.
     source: Any
 
 
-# A call is a plain tuple, which is the cheapest thing for a hook to make: its Layout, its bags per
-# key, its weights or None, and then integers: its step, its flags, the full size of a variable
+# A call is a plain tuple, which is the cheapest thing for a hook to make: its Layout, its Pass, its
+# bags per key, its weights or None, and then integers: its flags, the full size of a variable
 # batch, and the start and stop of its ids and of its lengths. Without lengths (-1, -1), it has one
 # key, whose bags are equally long.
-Call = tuple[Layout, Sequence[int], Any, int, int, int, int, int, int, int]
+Call = tuple[Layout, Pass, Sequence[int], Any, int, int, int, int, int, int]
 
 
 class Batches:
     """The arrays have an entry for each key of each call, in order."""
 
     def __init__(self, calls: Sequence[Call], ids: np.ndarray, lengths: np.ndarray) -> None:
-        self._layouts, strides, self.weights, *numbers = zip(*calls, strict=True)
+        self.layouts, self.passes, strides, self.weights, *numbers = zip(*calls, strict=True)
         self.ids, self.lengths = ids, lengths
-        keys = np.array([layout.keys for layout in self._layouts])
+        keys = np.array([layout.keys for layout in self.layouts])
         self._first_key = firsts = keys.cumsum() - keys
         self.call = call = np.arange(len(calls)).repeat(keys)
         self.stride = np.fromiter(chain.from_iterable(strides), np.int64, len(call))
-        self.padding = np.array([layout.padding for layout in self._layouts])[call]
-        self.step, self.flags, self.examples, ids_at, ids_end, bags_at, bags_end = np.array(
-            numbers
-        )[:, call]
+        # Set by whoever describes an entry.
+        self.padding = np.full(len(call), -1)
+        self.flags, self.examples, ids_at, ids_end, bags_at, bags_end = np.array(numbers)[:, call]
+        # In this order, since a backward pass may be reaching them now.
+        fates = [(each.step, each.may_train(), each.reached) for each in self.passes]
+        self.step, may_train, reached = np.array(fates).T[:, call]
+        self.learns = (reached | may_train & ~self.flags & EVALUATING) > 0
         self.call_start = ids_at
         # For a key with lengths, where they start.
         self.first_bag = bags_at
@@ -74,27 +98,26 @@ class Batches:
 
     def malformed(self) -> list[Any]:
         """The sources of the calls whose lengths do not fit their ids. Those are left out."""
-        return [self._layouts[call].source for call in np.flatnonzero(self._malformed)]
+        return [self.layouts[call].source for call in np.flatnonzero(self._malformed)]
 
     def with_ids_left_over(self) -> list[Any]:
         """The sources of the calls that have ids after their last bag."""
-        return [self._layouts[call].source for call in np.flatnonzero(self._left_over)]
+        return [self.layouts[call].source for call in np.flatnonzero(self._left_over)]
 
-    def _routed(self, routes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def routed(self, routes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From each call's lines, as a Layout has them: entries, targets and padding rows."""
         call = np.arange(len(routes)).repeat(list(map(len, routes)))
-        position, target = np.concatenate(routes).T
         sound = ~self._malformed[call]
-        return (self._first_key[call] + position)[sound], target[sound]
+        position, target, padding = np.concatenate(routes)[sound].T
+        return self._first_key[call[sound]] + position, target, padding
 
-    def pieces(self) -> np.ndarray:
-        """What `Counter.count` takes."""
-        key, table = self._routed([layout.counted for layout in self._layouts])
-        columns = self.start, self.stop, self.step, self.flags & EVALUATING, self.padding
-        return np.stack([table, *(column[key] for column in columns)], axis=1)
-
-    def features(self) -> tuple[np.ndarray, np.ndarray]:
-        """The entries that describe a feature, and each one's feature."""
-        return self._routed([layout.described for layout in self._layouts])
+    def pieces(self) -> tuple[np.ndarray, np.ndarray]:
+        """What `Counter.count` takes; and each piece's ids per bag, or 0 if they may differ."""
+        key, table, padding = self.routed([layout.counted for layout in self.layouts])
+        start, stop = self.start[key], self.stop[key]
+        flags = self.flags[key] & EVALUATING, padding, ~self.learns[key]
+        even = (stop - start) // self.stride[key].clip(min=1) * (self.first_bag[key] < 0)
+        return np.stack([table, start, stop, self.step[key], *flags], axis=1), even
 
     def ids_of(self, keys: np.ndarray) -> np.ndarray:
         return _joined(self.ids, self.start[keys], self.stop[keys])

@@ -49,7 +49,7 @@ class Counter:
 
     def count(self, ids: np.ndarray, pieces: np.ndarray) -> None:
         """Each line of `pieces` is a table's index, the start and stop of its `ids`, their step,
-        1 in evaluation, and the padding row or -1. All are int64, and steps must not fall.
+        1 in eval mode, the padding row or -1, and 1 if they cannot train their rows. All are int64.
         """
         if not _native.built:
             return self._count_in_numpy(ids, pieces)
@@ -62,16 +62,16 @@ class Counter:
         while len(spans):
             count(address(spans), len(spans), address(ids), len(ids), min(threads, len(spans)))
             spans = spans[spans[:, 0] < spans[:, 1]]
-            for index, _, _, step, _, _ in pieces[spans[:, 0]].tolist():
+            for index, _, _, step, *_ in pieces[spans[:, 0]].tolist():
                 self._make_room(self.tables[index], step)
 
     def _count_in_numpy(self, ids: np.ndarray, pieces: np.ndarray) -> None:
-        for index, start, stop, step, evaluating, padding in pieces.tolist():
+        for index, start, stop, step, *flags in pieces.tolist():
             table = self.tables[index]
             table.make_room(step)
             for first in range(start, stop, _fallback.CHUNK):
                 some = ids[first : min(first + _fallback.CHUNK, stop)]
-                _fallback.count(table, some, (step, evaluating, padding), self._grow)
+                _fallback.count(table, some, (step, *flags), self._grow)
                 self._make_room(table, step)
 
     def _make_room(self, table: TableCounts, step: int) -> None:

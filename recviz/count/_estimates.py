@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from recviz.count import _histogram
+from recviz.count._fields import with_rows
 from recviz.count._hashing import SPREAD
 from recviz.count._summary import (
     FOLLOWED,
     HEAVY,
     LEAST_HEAVY,
+    Field,
     Popularity,
     RowHistory,
     RowLines,
@@ -57,31 +59,43 @@ def estimates(
         )
     )
     # A row that was counted late may have been trained before that.
-    cold = np.flatnonzero(heavy & (lines.count == 0) & (lines.count_from < 0))
-    untrained -= int(lines.eval_count[cold][table.in_sample(lines.row[cold], table.halvings)].sum())
+    cold = np.flatnonzero(heavy & ~lines.trained & (lines.count_from < 0))
+    untrained -= int(lookups[cold][table.in_sample(lines.row[cold], table.halvings)].sum())
     return {
         "popularity": Popularity(counts, rows, sums, fewest),
-        "untrained_lookups": untrained * scale + int(lines.eval_count[cold].sum()),
+        "untrained_lookups": untrained * scale + int(lookups[cold].sum()),
     }
 
 
+def weights_of(table: TableTotals, lines: RowLines, heavy: float) -> np.ndarray:
+    """How many rows each line stands for. One with `heavy` lookups stands for itself."""
+    sampled = table.in_sample(lines.row, table.halvings).astype(np.int64) << table.halvings
+    return np.where(lines.lookups >= heavy, 1, sampled)
+
+
 def from_all_rows(
-    table: TableTotals, rows: RowLines, history: RowHistory, has_heavy: bool = True
+    table: TableTotals,
+    rows: RowLines,
+    history: RowHistory,
+    fields: tuple[Field, ...],
+    has_heavy: bool = True,
 ) -> dict[str, Any]:
-    """The `estimates` and the `lines` of a TableSummary, where every kept row is at hand."""
+    """The `estimates`, `fields` and `lines` of a TableSummary, where every kept row is at hand."""
     lookups, sampled = rows.lookups, table.in_sample(rows.row, table.halvings)
-    untrained = int(rows.eval_count[sampled & (rows.count == 0)].sum())
+    untrained = int(lookups[sampled & ~rows.trained].sum())
     listed = np.isin(rows.row, history.row[history.kind == FOLLOWED])
     listed[least(-lookups, HEAVY)] = listed[most_moved(rows, _MOVED_LINES)] = True
+    if len(broken := np.flatnonzero(~np.isfinite(rows.drift))):  # These two date the onset.
+        listed[[broken[steps[broken].argmin()] for steps in (rows.first_step, rows.last_step)]] = 1
     typical = np.zeros(len(rows), bool)
     typical[some_typical(rows, _TYPICAL_LINES)] = True
     chosen = np.flatnonzero(listed | typical)
     lines = rows[chosen]
     lines.typical[:] = typical[chosen]
-    return {
-        **estimates(table, lines, _grouped(lookups[sampled]), untrained, has_heavy),
-        "lines": lines,
-    }
+    found = estimates(table, lines, _grouped(lookups[sampled]), untrained, has_heavy)
+    if fields:
+        fields = with_rows(fields, rows, weights_of(table, rows, found["popularity"].heavy))
+    return {**found, "lines": lines, "fields": fields}
 
 
 def most_moved(lines: RowLines, most: int) -> np.ndarray:

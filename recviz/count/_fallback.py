@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,11 +17,11 @@ CHUNK = 1 << 14
 def count(
     table: TableCounts,
     ids: np.ndarray,
-    piece: tuple[int, int, int],
+    piece: Sequence[int],
     grow: Callable[[TableCounts, int], None],
 ) -> None:
-    """`piece` is the step, whether it is evaluating, and the padding row."""
-    (step, evaluating, padding), store = piece, table.store
+    """`piece` is the step, whether it is evaluating, the padding row, and whether it is scored."""
+    (step, evaluating, padding, scored), store = piece, table.store
     inside = ids[(ids >= 0) & (ids < store.rows)]
     rows = inside[inside != padding]
     table.out_of_range += len(ids) - len(inside)
@@ -34,6 +34,7 @@ def count(
     table.lookup_sample.extend(_with_step(rows[at[(at >= 0) & (at < len(rows))]], step))
     table.lookups += len(rows)
     table.eval_lookups += evaluating * len(rows)
+    table.scored += scored * len(rows)
 
     rows, firsts, times = np.unique(rows, return_index=True, return_counts=True)
     while True:
@@ -55,31 +56,35 @@ def count(
 
     before = own["count"] + own["eval_count"]
     after, sampled = before + times[held], sampled[held]
-    table.untrained -= int(own["eval_count"][sampled & (own["count"] == 0)].sum())
-    own["first_step"][before == 0], own["last_step"] = step, step
+    own["first_step"][before == 0], own["last_step"] = ~step, step
     own[mode] += times[held]
-    table.untrained += int(own["eval_count"][sampled & (own["count"] == 0)].sum())
+    cold = own["first_step"] < 0
+    table.untrained += int((times[held] if scored else -before)[sampled & cold].sum())
+    own["first_step"][cold] ^= scored - 1
     store.records[slots[held]] = own
     table.reached += _histogram.reached(after[sampled]) - _histogram.reached(before[sampled])
     table.heavy.extend(own["row"][(before < table.bar) & (after >= table.bar)])
     if not held.all():
-        _contend(table.contenders, rows[~held], times[~held], step, mode)
+        _contend(table.contenders, rows[~held], times[~held], step, mode, scored)
 
 
 def _with_step(rows: np.ndarray, step: int) -> np.ndarray:
     return np.stack([rows, np.full(len(rows), step)], axis=1)
 
 
-def _contend(places: np.ndarray, rows: np.ndarray, times: np.ndarray, step: int, mode: str) -> None:
+def _contend(
+    places: np.ndarray, rows: np.ndarray, times: np.ndarray, step: int, mode: str, scored: int
+) -> None:
     order = times.argsort()  # Of the rows that take one place, the last to be written keeps it.
     rows, times = rows[order], times[order]
     at = (mix(rows) >> 54) % CONTENDERS
     holds = places["row"][at] == rows
     np.add.at(places["votes"], at, np.where(holds, VOTES * times, -times))
     takes = ~holds & (places["votes"][at] <= 0)
-    places[at[takes]] = (0, 0, 0, step, step, 0)
+    places[at[takes]] = (0, 0, 0, ~step, step, 0)
     places["row"][at[takes]], places["votes"][at[takes]] = rows[takes], VOTES * times[takes]
     places["votes"] = places["votes"].clip(max=MOST_VOTES)
     holds = places["row"][at] == rows
     places[mode][at[holds]] += times[holds]
     places["last_step"][at[holds]] = step
+    places["first_step"][at[holds & (places["first_step"][at] < 0)]] ^= scored - 1

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recviz.count._batches import LEARNING, SEARCHED, Batches
+from recviz.count._batches import SAMPLED, SEARCH_PERIOD, SEARCHED, Batches, Layout, Pass
 from recviz.count._hashing import mix
 from recviz.count._summary import FeatureSummary, Strays
 
@@ -14,11 +17,11 @@ from recviz.count._summary import FeatureSummary, Strays
 _DENSE_CELLS = 1 << 16
 _STRAY_EXAMPLES = 5
 _POSITION = 0x2545F4914F6CDD1D
-# Three sums, and three last steps.
-_NUMBERS = (
-    *("examples", "searched_bags", "filled_batches"),
-    *("last_filled_step", "last_step", "last_training_step"),
-)
+HISTOGRAMS = ("strides", "lengths", "distinct")
+_SUMS = ("examples", "filled_batches", "searched_bags", "filled_bags", "distinct_filled_bags")
+_LASTS = ("last_filled_step", "last_step", "last_training_step")
+# A module's later calls in a step count as this one, as a loop over time may make hundreds.
+_MOST_USES = 8
 _NO_LIMIT = np.iinfo(np.uint64).max
 
 
@@ -65,12 +68,14 @@ def _real(batches: Batches, keys: np.ndarray) -> tuple[np.ndarray | slice, np.nd
     return real, _run_sums(real, lengths)
 
 
-def _distinct_bags(batches: Batches, keys: np.ndarray) -> np.ndarray:
+def _distinct_bags(
+    batches: Batches, keys: np.ndarray, real: np.ndarray | slice, lengths: np.ndarray
+) -> np.ndarray:
     """For each key, how many bags differ in ids, order or weights.
 
     Bags are compared by hash. The chance that any two in a full buffer collide is about 1e-6.
     """
-    values, (real, lengths) = batches.ids_of(keys), _real(batches, keys)
+    values = batches.ids_of(keys)
     weights = [batches.weights[call] for call in batches.call[keys].tolist()]
     if any(given is not None for given in weights):
         spans = np.stack([batches.start, batches.stop], axis=1) - batches.call_start[:, None]
@@ -95,30 +100,72 @@ def _distinct_bags(batches: Batches, keys: np.ndarray) -> np.ndarray:
     return _run_sums(np.diff(ranked, prepend=-1) != 0, strides)
 
 
+def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for histogram in histograms:
+        total.update(histogram)
+    return total
+
+
+class Fed(NamedTuple):
+    name: str
+    # The rows of each table that it feeds; None if its ids are yet to be mapped to rows.
+    tables: Mapping[str, int | None]
+    takes_variable_batch: bool
+
+
 class Features:
-    """Each of `fed` is a feature's name, with the rows of each table that it feeds.
+    """Each use of a feature has a slot. Uses differ in their ids' axes, or their turn in a step."""
 
-    A table's rows are None if its ids are yet to be mapped to rows, so that any is in range.
-    """
-
-    def __init__(self, fed: Sequence[tuple[str, Mapping[str, int | None]]]) -> None:
+    def __init__(self, fed: Sequence[Fed]) -> None:
         self._fed = fed
-        limits = (filter(None, tables.values()) for _, tables in fed)
+        limits = (filter(None, feature.tables.values()) for feature in fed)
         self._limits = np.array([min(rows, default=_NO_LIMIT) for rows in limits], np.uint64)
-        self._strides, self._lengths, self._distinct = (
-            [dict[int, int]() for _ in fed] for _ in range(3)
-        )
-        self._sums = np.zeros((len(fed), 3), np.int64)
-        self._lasts = np.full((len(fed), 3), -1, np.int64)
         self._strays: list[dict[str, Strays]] = [{} for _ in fed]
+        self._slots: dict[tuple[int, object, int], int] = {}
+        self._routes: dict[tuple[Layout, int], np.ndarray] = {}
+        self._pass: Pass | None = None
+        self._calls: dict[object, int] = {}
+        self._owners = np.zeros(0, np.int64)
+        self._histograms: dict[str, list[dict[int, int]]] = {name: [] for name in HISTOGRAMS}
+        self._strides, self._lengths, self._distinct = self._histograms.values()
+        self._sums, self._lasts = (np.zeros((0, len(own)), np.int64) for own in (_SUMS, _LASTS))
+
+    def _route(self, layout: Layout, now: Pass) -> np.ndarray:
+        """The layout's `described`, with slots in the place of features."""
+        if not len(layout.described):
+            return layout.described
+        if now is not self._pass:
+            self._pass, self._calls = now, self._calls if now.joined else {}
+        nth = self._calls[layout] = min(self._calls.get(layout, 0) + 1, _MOST_USES)
+        routes = self._routes.get((layout, nth))
+        if routes is None:
+            if len(self._routes) > 16 * _MOST_USES * len(self._fed):  # Keys may keep changing.
+                self._routes.clear()
+            routes = self._routes[layout, nth] = layout.described.copy()
+            uses = ((feature, layout.axes, nth) for feature in routes[:, 1].tolist())
+            routes[:, 1] = [self._slots.setdefault(use, len(self._slots)) for use in uses]
+        return routes
+
+    def _add_slots(self) -> None:
+        more = len(self._slots) - len(self._owners)
+        self._owners = np.array([feature for feature, *_ in self._slots], np.int64)
+        for histograms in self._histograms.values():
+            histograms += ({} for _ in range(more))
+        self._sums = np.pad(self._sums, ((0, more), (0, 0)))
+        self._lasts = np.pad(self._lasts, ((0, more), (0, 0)), constant_values=-1)
 
     def describe(self, batches: Batches) -> None:
-        keys, feature = batches.features()
+        routes = list(map(self._route, batches.layouts, batches.passes))
+        keys, feature, padding = batches.routed(routes)
+        if len(self._slots) > len(self._owners):
+            self._add_slots()
         if not len(keys):
             return
+        batches.padding[keys] = padding
         stride, step, flags = batches.stride[keys], batches.step[keys], batches.flags[keys]
         sizes = (batches.stop - batches.start)[keys]
-        self._find_strays(batches, keys[sizes > 0], feature[sizes > 0])
+        self._find_strays(batches, keys[sizes > 0], self._owners[feature[sizes > 0]])
         _tally(self._strides, feature, stride)
         even = (batches.first_bag[keys] < 0) & (batches.padding[keys] < 0)
         _tally(self._lengths, feature[even], (sizes // stride.clip(min=1))[even], stride[even])
@@ -127,13 +174,19 @@ class Features:
             _tally(self._lengths, feature[~even].repeat(stride[~even]), lengths)
             if not isinstance(real, slice):
                 sizes[~even] = _run_sums(lengths, stride[~even])
+        sums = np.zeros((len(keys), len(_SUMS)), np.int64)
+        sums[:, 0], sums[:, 1] = np.maximum(batches.examples[keys], stride), sizes > 0
         if (searched := flags & SEARCHED > 0).any():
-            _tally(self._distinct, feature[searched], _distinct_bags(batches, keys[searched]))
-        sums = np.maximum(batches.examples[keys], stride), stride * searched, sizes > 0
-        lasts = np.where(sizes > 0, step, -1), step, np.where(flags & LEARNING, step, -1)
-        for column in range(3):
-            np.add.at(self._sums[:, column], feature, sums[column].astype(np.int64))
-            np.maximum.at(self._lasts[:, column], feature, lasts[column])
+            real, lengths = _real(batches, keys[searched])
+            distinct = _distinct_bags(batches, keys[searched], real, lengths)
+            _tally(self._distinct, feature[searched], distinct)
+            bags, filled = stride[searched], _run_sums(lengths > 0, stride[searched])
+            weight = np.where(flags[searched] & SAMPLED, SEARCH_PERIOD, 1)
+            found = bags, filled * weight, (distinct - (filled < bags)) * weight
+            sums[searched, 2:] = np.stack(found, axis=1)
+        lasts = np.where(sizes > 0, step, -1), step, np.where(batches.learns[keys], step, -1)
+        np.add.at(self._sums, feature, sums)
+        np.maximum.at(self._lasts, feature, np.stack(lasts, axis=1))
 
     def _find_strays(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
         # As unsigned numbers, negative ids are the largest. A buffer ends with a spare id.
@@ -142,7 +195,7 @@ class Features:
         odd = np.maximum.reduceat(ids, edges)[::2] >= self._limits[features]
         for key, feature in zip(keys[odd].tolist(), features[odd].tolist(), strict=True):
             own = batches.ids[batches.start[key] : batches.stop[key]]
-            for table, rows in self._fed[feature][1].items():
+            for table, rows in self._fed[feature].tables.items():
                 if rows is not None and len(outside := own[(own < 0) | (own >= rows)]):
                     known = self._strays[feature].get(table, Strays(table, 0, ()))
                     examples = tuple(dict.fromkeys([*known.examples, *outside[:100].tolist()]))
@@ -151,17 +204,26 @@ class Features:
                     )
 
     def summaries(self, rank: int) -> list[FeatureSummary]:
-        numbers = np.hstack([self._sums, self._lasts]).tolist()
+        slots: list[list[int]] = [[] for _ in self._fed]
+        for slot, feature in enumerate(self._owners.tolist()):
+            slots[feature].append(slot)
+        sums, lasts = self._sums.tolist(), self._lasts.tolist()
+
+        def summary(feature: int, own: list[int]) -> FeatureSummary:
+            name, tables, takes_variable_batch = self._fed[feature]
+            facts: dict[str, Any] = {
+                **{key: sum(sums[slot][at] for slot in own) for at, key in enumerate(_SUMS)},
+                **{key: max([-1, *(lasts[s][at] for s in own)]) for at, key in enumerate(_LASTS)},
+                "strays": tuple(self._strays[feature].values()),
+                "takes_variable_batch": takes_variable_batch,
+            }
+            for key, kind in self._histograms.items():
+                facts[key] = dict(kind[own[0]] if len(own) == 1 else merged(kind[s] for s in own))
+            return FeatureSummary(name, tuple(tables), rank, **facts)
+
         return [
-            FeatureSummary(
-                name=name,
-                tables=tuple(tables),
-                rank=rank,
-                strides=dict(self._strides[at]),
-                lengths=dict(self._lengths[at]),
-                distinct=dict(self._distinct[at]),
-                strays=tuple(self._strays[at].values()),
-                **dict(zip(_NUMBERS, numbers[at], strict=True)),
-            )
-            for at, (name, tables) in enumerate(self._fed)
+            replace(summary(at, own), uses=tuple(summary(at, [slot]) for slot in own))
+            if own[1:]
+            else summary(at, own)
+            for at, own in enumerate(slots)
         ]

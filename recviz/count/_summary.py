@@ -20,6 +20,8 @@ TYPICAL, FOLLOWED, UNTOUCHED = 0, 1, 2
 HEAVY = 256
 # Fewer lookups than this are chance, and make no row heavy.
 LEAST_HEAVY = 16
+# The raw id of a row that has none.
+NO_ID = -1
 # A heatmap has at most this many bands and columns.
 _HEAT_SIDE = 128
 
@@ -49,6 +51,11 @@ class Labels:
             return [None] * len(rows)
         at = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
         return list(np.where(self.rows[at] == rows, self.text[at], np.array(None)))
+
+    def by_row(self, rows: np.ndarray, raw_ids: np.ndarray) -> Labels:
+        """These are keyed by raw id. The result is keyed by the sorted `rows` that have those."""
+        named = np.isin(raw_ids, self.rows) & (raw_ids != NO_ID)
+        return Labels(rows[named], self.text[np.searchsorted(self.rows, raw_ids[named])])
 
 
 def find_row(row: object, table: str, rows: int, labels: Labels | None) -> int:
@@ -80,6 +87,10 @@ class RowLines:
     measured: np.ndarray
     # True for a uniform sample of the rows with a drift. Others may be here for standing out.
     typical: np.ndarray
+    # Whether any of its lookups could train it.
+    trained: np.ndarray
+    # Where ids are remapped to rows, the id that has the row now.
+    raw_id: np.ndarray
 
     @property
     def lookups(self) -> np.ndarray:
@@ -145,7 +156,8 @@ class RowHistory:
     """A few rows as they stood at each checkpoint, sorted by step.
 
     FOLLOWED rows are kept for every checkpoint, and for the last step. The other kinds are kept for
-    the last three, and in one rank's part of a job TYPICAL rows for all, so that parts can merge.
+    the last three and the first three that showed `idle_movement`, and in one rank's part of a job
+    TYPICAL rows for all, so that parts can merge.
     """
 
     step: np.ndarray
@@ -214,6 +226,60 @@ class ShardLoad:
 
 
 @dataclass(frozen=True)
+class Field:
+    """A range of a table's rows that serves one field."""
+
+    name: str
+    first_row: int
+    rows: int
+    lookups: int
+    # The lookups that could not train, and those of them whose row no lookup has trained.
+    scored: int
+    untrained: int = 0
+    touched: int = 0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How the model uses a table, which advice has to fit. "" is not known."""
+
+    # "tensor" for a module with a `padding_idx`, "batch" for a collection or a kernel.
+    takes: str = ""
+    # What an id out of range does: it "raises", or it "redirects" to a shard's first row.
+    on_stray: str = ""
+    # Whether the model reads its weight other than by a lookup that is counted.
+    read_directly: bool = False
+    # Whether rows are slots that ids are mapped to.
+    remapped: bool = False
+    padding_row: int | None = None
+    # Whether the padding row's values reach the module's output, and the user has not said that
+    # the model masks them.
+    returns_padding: bool = False
+    # A row that was looked up and got no gradient when others did, as if it were masked.
+    ungraded_row: int | None = None
+    # The optimizer that has the table, and what it does to rows with no gradient.
+    optimizer: str = ""
+    momentum: bool = False
+    weight_decay: bool = False
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What the readings of a table's weights have shown, besides drift."""
+
+    # For how many of its latest training steps no row has been seen to move.
+    still_steps: int = 0
+    # Whether some row was not finite before it was tracked.
+    began_broken: bool = False
+    padding_norm: float = 0.0
+    padding_drift: float = 0.0
+    # One value of each of a few fixed rows at the last checkpoints, as [step, values], where other
+    # ranks should have the same; and in a merged run, how far apart the ranks' are.
+    replica_values: tuple[tuple[int, tuple[float, ...]], ...] = ()
+    replica_gap: float = 0.0
+
+
+@dataclass(frozen=True)
 class TableTotals:
     """The part of a table's summary that costs next to nothing to bring up to date."""
 
@@ -257,8 +323,12 @@ class TableSummary(TableTotals):
     trainable: bool
     # Lookups of a managed-collision table's overflow slots; None for other tables.
     overflow_lookups: int | None
-    # Evaluation lookups of rows with no lookup in training.
+    # Lookups that could not train, as in evaluation, and those of rows that none has trained.
+    scored_lookups: int
     untrained_lookups: float
+    traits: Traits
+    signs: Signs
+    fields: tuple[Field, ...]
     # Among the rows that were read.
     non_finite_rows: int
     # Of a sample of touched rows, as a share of their columns; None if too few rows are known.
@@ -312,6 +382,13 @@ class FeatureSummary:
     last_step: int
     last_training_step: int
     strays: tuple[Strays, ...]
+    # Bags with an id, and the distinct ones of each batch. Estimates, if not all were searched.
+    filled_bags: int = 0
+    distinct_filled_bags: int = 0
+    # Whether the model would train as before on a variable batch.
+    takes_variable_batch: bool = False
+    # If its module is called several times in a step, the same for each of those calls.
+    uses: tuple[FeatureSummary, ...] = ()
 
     @property
     def ids(self) -> int:
@@ -338,6 +415,8 @@ class Summary:
     ranks: tuple[RankState, ...]
     # Sentences for the user: faults, modules left out, sampling, absent ranks.
     notes: tuple[str, ...]
+    # The kinds of finding that the user does not want to see.
+    muted: tuple[str, ...] = ()
 
     def index(self, name: str) -> int:
         """The place in `tables` of the one that a user means."""

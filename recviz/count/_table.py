@@ -12,7 +12,15 @@ from recviz.count import _histogram
 from recviz.count._hashing import in_sample
 from recviz.count._rows import RowStore, integers
 from recviz.count._samples import List, LookupSampler, RowSample, TraceSampler
-from recviz.count._summary import HEAVY, LEAST_HEAVY, LookupSample, RowLines, heat_shift, least
+from recviz.count._summary import (
+    HEAVY,
+    LEAST_HEAVY,
+    NO_ID,
+    LookupSample,
+    RowLines,
+    heat_shift,
+    least,
+)
 
 _COLUMNS = [("count", "i8"), ("eval_count", "i8"), ("first_step", "i4"), ("last_step", "i4")]
 # Thinning spares twice the rows that are reported, so that one which climbs a little is known.
@@ -41,13 +49,14 @@ class TableCounts(ctypes.Structure):
     """Rows are local unless they are said to be global.
 
     `heavy` lists every row with `bar` lookups, and the `SPARED` hottest. `reached` and
-    `untrained`, the evaluation lookups of rows with none in training, cover the sampled rows.
+    `untrained`, the lookups of rows that none has trained, cover the sampled rows. The record of
+    such a row has the bits of `first_step` flipped.
     """
 
     _fields_ = integers(
         "_store_at _heavy_at _row_sample_at _lookup_sample_at _reuse_trace_at _contenders_at "
         "_heat_at _reached_at first_row bands row_shift step_shift steps_covered bar "
-        "contender_bar lookups eval_lookups out_of_range padding untrained"
+        "contender_bar lookups eval_lookups scored out_of_range padding untrained"
     )
     bar: int
 
@@ -133,9 +142,9 @@ class TableCounts(ctypes.Structure):
         self._late = self._late[store.find(self._late) >= 0]
         self.row_sample.make_room(store.halvings)
         sampled = in_sample(store.records["row"], store.halvings)
-        trained, evaluated = store.records["count"][sampled], store.records["eval_count"][sampled]
-        self.reached[:] = _histogram.reached(trained + evaluated)
-        self.untrained = int(evaluated[trained == 0].sum())
+        totals = store.records["count"][sampled] + store.records["eval_count"][sampled]
+        self.reached[:] = _histogram.reached(totals)
+        self.untrained = int(totals[store.records["first_step"][sampled] < 0].sum())
         if not len(self.contenders):
             self.contenders = np.zeros(CONTENDERS, _CONTENDER)
             self.contenders["row"] = -1
@@ -181,12 +190,23 @@ class TableCounts(ctypes.Structure):
             rows, slots = rows[kept], slots[kept]
         return self._lines(rows, self.store.records.take(slots))
 
+    def spaced_lines(self, most: int) -> tuple[RowLines, int]:
+        """Those of every nth record, in no order, and the n that gives at most `most`."""
+        every = max(self.store.size - 1, 0) // most + 1
+        records = self.store.records[::every]
+        return self._lines(records["row"], records), every
+
     def _lines(self, rows: np.ndarray, records: np.ndarray) -> RowLines:
         count, evaluated, first, last = (records[name].copy() for name, _ in _COLUMNS)
+        trained = first >= 0
+        first[~trained & (last >= 0)] ^= -1
         never, no = np.full(len(rows), -1, np.int32), np.zeros(len(rows), bool)
         late = np.where(np.isin(rows, self._late), first, never) if len(self._late) else never
         rows, drift = rows + self.first_row, np.zeros(len(rows))
-        return RowLines(rows, count, evaluated, first, last, drift, late, never, no, no)
+        raw = np.broadcast_to(np.int64(NO_ID), len(rows))
+        return RowLines(
+            rows, count, evaluated, first, last, drift, late, never, no, no, trained, raw
+        )
 
     def heat_until(self, steps: int) -> np.ndarray:
         return self._merged_heat(steps) if steps else self.heat[:0].copy()

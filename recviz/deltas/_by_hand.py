@@ -18,6 +18,7 @@ class Share(NamedTuple):
     # Local rows, without those that other ranks hold.
     ids: Tensor
     values: Tensor | None
+    raw_ids: Tensor | None
 
 
 def _targets(keys: Sequence[str], feeds: Mapping[str, Sequence[Table]]) -> list[Sequence[Table]]:
@@ -51,7 +52,9 @@ def _split_values(embeddings: Any, ids: Sequence[Tensor], tables: Sequence[Table
     ]
 
 
-def split(kjt: Any, feeds: Mapping[str, Sequence[Table]], *embeddings: Any) -> list[Share]:
+def split(
+    kjt: Any, feeds: Mapping[str, Sequence[Table]], raw_ids: Any, *embeddings: Any
+) -> list[Share]:
     """Raises before anything is recorded. `kjt` has global ids; `embeddings` is optional."""
     if not hasattr(kjt, "length_per_key") or not (is_ids(kjt.values()) or not kjt.values().numel()):
         raise TypeError(
@@ -60,6 +63,9 @@ def split(kjt: Any, feeds: Mapping[str, Sequence[Table]], *embeddings: Any) -> l
     keys = list(kjt.keys())
     ids = kjt.values().long().split(kjt.length_per_key()) if keys else ()
     targets = _targets(keys, feeds)
+    if raw_ids is not None and not (is_ids(raw_ids) and raw_ids.numel() == sum(map(len, ids))):
+        raise ValueError("`raw_ids` must be a tensor with one integer for each id of the batch.")
+    raws = [None] * len(keys) if raw_ids is None else raw_ids.flatten().split(list(map(len, ids)))
     values: Sequence[Tensor | None] = [None] * len(keys)
     if embeddings:
         for key, tables in zip(keys, targets, strict=True):
@@ -71,7 +77,7 @@ def split(kjt: Any, feeds: Mapping[str, Sequence[Table]], *embeddings: Any) -> l
                 )
         values = _split_values(embeddings[0], ids, [tables[0] for tables in targets])
     shares = []
-    for key, some, tables, given in zip(keys, ids, targets, values, strict=True):
+    for key, some, tables, given, raw in zip(keys, ids, targets, values, raws, strict=True):
         for table in tables:
             outside = some[(some < 0) | (some >= table.rows)]
             if len(outside):
@@ -81,7 +87,6 @@ def split(kjt: Any, feeds: Mapping[str, Sequence[Table]], *embeddings: Any) -> l
                 )
             local = some - table.first_row
             own = (local >= 0) & (local < table.held)
-            shares.append(
-                Share(table, local[own], None if given is None else given[own.to(given.device)])
-            )
+            chosen = (None if each is None else each[own.to(each.device)] for each in (given, raw))
+            shares.append(Share(table, local[own], *chosen))
     return shares

@@ -34,10 +34,13 @@ from recviz.model import (
     bookkeeping,
     outdated,
     unwrap,
+    where,
 )
 from recviz.model._clock import Clock
+from recviz.model._direct import DirectReads
 from recviz.model._fork import Children, guarded
 from recviz.model._hooks import Hook
+from recviz.model._operations import Operations
 from recviz.model._tensors import is_freed
 from recviz.model._transfer import follow
 from recviz.model._wiring import Wiring
@@ -66,10 +69,10 @@ class Router:
         self._include_eval = include_eval
         self._notes = Notes()
         self._clock = Clock()
-        self._seals = 0
+        self._seals = self._calls = self._steps = 0
         self._unfinished: set[_Lookup] = set()
         self._latest: dict[tuple[Source, int], _Lookup] = {}
-        self.step = partial(Hook(self._step, partial(self.lost, None)), None, ())
+        self.step = partial(Hook(self._user_step, partial(self.lost, None)), None, ())
         root = unwrap(model)
         self._root = weakref.ref(root)
         sources = [
@@ -90,6 +93,26 @@ class Router:
         for source in sources:
             if any(table.trains for table in source.tables):
                 self._wiring.after(source.module, partial(self._hook_backward, source))
+        self._reads = DirectReads(found, self._wiring.fail, self._on_gradient)
+        self._wiring.undo.append(self._reads.remove)
+        self._operations = Operations(found, self._reads, self._wiring)
+
+    @property
+    def batches(self) -> int:
+        return self._steps or self._calls
+
+    def _user_step(self) -> None:
+        self._steps += 1
+        self._step()
+
+    def _on_gradient(self, table: Table, rows: Tensor) -> None:
+        """A table that is read directly trains wherever it has a gradient."""
+        with self.lock:
+            every = None if rows.is_cpu else torch.arange(len(rows), device=rows.device)
+            self._ledgers[table].add(
+                where(rows) if every is None else every.masked_fill_(~rows, -1)
+            )
+            self._ledgers[table].expect_update()
 
     def _step(self) -> None:
         with self.lock:
@@ -101,6 +124,7 @@ class Router:
         with self.lock:
             if self._clock.repeats(None):
                 self._step()
+            self._calls += 1
             self._clock.ran.add(None)
             self._clock.callers.enter()
             self._wiring.stay_last()
@@ -108,6 +132,8 @@ class Router:
     def lookup(self, source: Source, call: Call) -> None:
         if self._children.is_child and torch.is_grad_enabled():
             self._children.note(source)
+        if source in self._reads.ids:
+            self._reads.note(source, call)
         with self.lock, bookkeeping():
             if self._clock.repeats(source):
                 self._step()
@@ -209,6 +235,7 @@ class Router:
         self._seals += 1
         try:
             self._wait_for_device()
+            self._reads.collect(wait=True)
             for marks in self._marks.values():
                 for table, ids in marks.take().items():
                     marked[table].append(ids)

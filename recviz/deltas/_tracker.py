@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import ceil
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,10 @@ from recviz.deltas import _by_hand
 from recviz.deltas._ledger import Ledger
 from recviz.deltas._modes import TrackingMode, as_mode
 from recviz.deltas._router import Router
+from recviz.deltas._torchrec_names import TorchRecNames
 from recviz.deltas._windows import DeltaRows, select
 from recviz.model import bookkeeping, discover, warn
+from recviz.model._remapping import Observed
 
 
 class _ByTable(dict[str, Any]):
@@ -51,12 +53,15 @@ def _ranked(scores: Tensor) -> Tensor:
     return scores.argsort(descending=True, stable=True)
 
 
-class ModelDeltaTracker:
+class ModelDeltaTracker(TorchRecNames):
     """Reports the rows that training has looked up since each consumer last asked. Never samples.
+
+    Of a table that the model also reads directly, it reports every row that had a gradient.
 
     Args:
         model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
-        consumers: Names of independent readers. By default there is one, "default".
+        consumers: Names of independent readers. By default there is one, "default". TorchRec's
+            `DeltaTrackerConfig` may stand here for this and the next four.
         delete_on_read: If false, rows that were read are kept until `clear()`, for `rewind`.
         auto_compact: Accepted for TorchRec's callers. Storage is always compact.
         mode: What to report beside each id. TorchRec's own members are accepted.
@@ -79,13 +84,20 @@ class ModelDeltaTracker:
         *,
         include_eval: bool = False,
     ) -> None:
+        if hasattr(config := cast(Any, consumers), "tracking_mode"):
+            consumers, mode, fqns_to_skip = (
+                config.consumers,
+                config.tracking_mode,
+                config.fqns_to_skip,
+            )
+            delete_on_read = config.delete_on_read
         self._mode = as_mode(mode)
         self._local_ids = local_ids
         named = [consumers] if isinstance(consumers, str) else list(consumers or ())
         self._consumers = named or [self.DEFAULT_CONSUMER]
         # The account None is never read, so it has everything since the last `clear()`.
         accounts = [*self._consumers, *(() if delete_on_read else (None,))]
-        found = discover(model, fqns_to_skip)
+        found = discover(model, fqns_to_skip, may_skip_all=True)
         with bookkeeping():
             ledgers = {t: Ledger(t, self._mode, accounts) for t in found.tables if t.held}
         for name, reason in found.unsupported.items():
@@ -93,12 +105,13 @@ class ModelDeltaTracker:
                 f"{name!r} is not tracked. It is a {reason}. "
                 "List it in `fqns_to_skip` to silence this."
             )
-        self._names = {table.name: table.aliases for table in found.tables}
-        self._features = {
-            table.name: [feature for feature, fed in found.feeds.items() if table in fed]
-            for table in found.tables
-        }
+        super().__init__(found, self._consumers)
         self._attached = (found, ledgers, Router(model, found, ledgers, include_eval))
+
+    @classmethod
+    def from_config(cls, model: nn.Module, config: Any) -> ModelDeltaTracker:
+        """From TorchRec's `DeltaTrackerConfig`."""
+        return cls(model, config)
 
     def get_delta(self, consumer: str | None = None) -> dict[str, DeltaRows]:
         """The rows since this consumer's last read, by table, with ids in rising order.
@@ -178,12 +191,21 @@ class ModelDeltaTracker:
                     )
                 ledger.owed[account] = ledger.owed[None]
 
-    def record_lookup(self, kjt: Any, states: Tensor | None = None) -> None:
-        """`record_embeddings` in EMBEDDING mode, and `record_ids` in the others."""
-        if self._mode is TrackingMode.EMBEDDING:
-            self.record_embeddings(kjt, states)
-        else:
-            self.record_ids(kjt)
+    def record_lookup(
+        self,
+        kjt: Any,
+        states: Tensor | None = None,
+        emb_module: nn.Module | None = None,
+        raw_ids: Tensor | None = None,
+    ) -> None:
+        """`record_embeddings` in EMBEDDING mode, and `record_ids` in the others.
+
+        `raw_ids`, one for each of the batch's ids, come back as the rows' `raw_ids`. `emb_module`
+        is not needed, since the tracker knows where each table is.
+        """
+        self._record(
+            kjt, *([states] if self._mode is TrackingMode.EMBEDDING else []), raw_ids=raw_ids
+        )
 
     def record_ids(self, kjt: Any) -> None:
         """Record a KeyedJaggedTensor of global ids, as if the model were about to look them up."""
@@ -196,20 +218,6 @@ class ModelDeltaTracker:
     def step(self) -> None:
         """End a step. Optional: each call of the model ends the step before it."""
         self._parts()[2].step()
-
-    def get_tracked_modules(self) -> dict[str, nn.Module]:
-        """The modules that hold tracked tables, by name."""
-        found = self._parts()[0]
-        names = [f"{n}." for name, aliases in self._names.items() for n in (name, *aliases)]
-        return {
-            path or "embedding": module
-            for path, module in found.modules.items()
-            if not path or any(name.startswith(f"{path}.") for name in names)
-        }
-
-    def fqn_to_feature_names(self) -> dict[str, list[str]]:
-        """The features that feed each tracked table."""
-        return {table: list(features) for table, features in self._features.items()}
 
     def detach(self) -> None:
         """Remove every hook and let go of the model. Read first: unread rows are dropped."""
@@ -265,7 +273,12 @@ class ModelDeltaTracker:
     def _global(self, ledger: Ledger, rows: DeltaRows) -> DeltaRows:
         offset = 0 if self._local_ids else ledger.table.first_row
         shared = len(ledger.owed) > 1  # Otherwise the tracker is about to let go of these ids.
-        return rows._replace(ids=rows.ids + offset) if offset or shared else rows
+        result = DeltaRows(rows.ids + offset if offset or shared else rows.ids, rows.states)
+        if remapping := ledger.table.remapping:
+            remapping.collect(wait=True)
+            if remapping.is_active:
+                result.raw_ids = remapping.read(rows.ids.cpu().numpy()).to(rows.ids.device)
+        return result
 
     def _read(
         self, consumer: str | None, shares: Mapping[str, float], default: float, by_id: bool
@@ -280,6 +293,7 @@ class ModelDeltaTracker:
                 result[ledger.table.name] = self._global(ledger, ledger.report(rows))
             for ledger, rest in left.items():
                 ledger.owed[account] = rest
+            self.per_consumer_batch_idx[account] = self.curr_batch_idx + 1
         return result
 
     def _choose(
@@ -294,11 +308,15 @@ class ModelDeltaTracker:
         top, rest = torch.split(order, [count, len(order) - count])
         return select(rows, top.sort().values if by_id else top), select(rows, rest.sort().values)
 
-    def _record(self, kjt: Any, *embeddings: Tensor | None) -> None:
+    def _record(self, kjt: Any, *embeddings: Tensor | None, raw_ids: Any = None) -> None:
         found, ledgers, router = self._parts()
         with router.lock, bookkeeping():
-            for table, ids, values in _by_hand.split(kjt, found.feeds, *embeddings):
+            for table, ids, values, raw in _by_hand.split(kjt, found.feeds, raw_ids, *embeddings):
                 if table in ledgers:
+                    if raw is not None and not (table.remapping and table.remapping.is_readable):
+                        table.remapping = Observed(table.held)
+                    if raw is not None and isinstance(table.remapping, Observed):
+                        table.remapping.tell(raw, ids)
                     ledgers[table].add(
                         ids, values if self._mode is TrackingMode.EMBEDDING else None
                     )

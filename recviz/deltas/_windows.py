@@ -22,11 +22,16 @@ _WELL_FILLED = 0.6
 _QUEUE_BYTES = 16 << 20
 
 
-class DeltaRows(NamedTuple):
-    """Rows of one table: int64 `ids`, and `states` with an entry for each, or None."""
-
+class _Pair(NamedTuple):
     ids: Tensor
     states: Tensor | None
+
+
+class DeltaRows(_Pair):
+    """Rows of one table: int64 `ids`, and `states` with an entry for each, or None."""
+
+    raw_ids: Tensor | None = None
+    """Where ids are remapped to rows, the id that has each row, or -1 if none has."""
 
     @property
     def embeddings(self) -> Tensor | None:

@@ -48,6 +48,17 @@ class bookkeeping:
                 self._handler(*self._caught[0])
 
 
+def has_gradients() -> bool:
+    """Whether a backward pass may follow what runs now.
+
+    A reentrant checkpoint runs without gradients, and later with them. Only it, and inference
+    mode, switch forward gradients off.
+    """
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
 def world() -> tuple[int, int]:
     """This process's rank, and the number of ranks. Asks no other process."""
     distributed = torch.distributed

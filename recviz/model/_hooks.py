@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensor
 from torch.fx import _symbolic_trace
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from recviz.model._adapters._base import Call, Source, Unseen
+from recviz.model._remapping import Observed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SEPARATOR = "\x1f"
@@ -62,6 +64,7 @@ def _observe(
     training: bool,
     weights: Tensor | None,
     examples: int,
+    raw: Tensor | None,
 ) -> None:
     """Carries a Call out of a compiled graph, which cannot hold Python's side effects."""
     hook = _hooks.get(int(serial))
@@ -71,7 +74,7 @@ def _observe(
         call = (
             None
             if ids is None
-            else Call(names, ids.clone(), lengths, strides, training, weights, examples)
+            else Call(names, ids.clone(), lengths, strides, training, weights, examples, None, raw)
         )
         with torch.set_grad_enabled(grad_enabled):
             hook.run(lambda: call)
@@ -116,7 +119,7 @@ class Hook:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._read, args, extra)
         elif not torch.compiler.is_exporting():
-            _send(self._serial, False, "", None, None, [], False, None, 0)
+            _send(self._serial, False, "", None, None, [], False, None, 0, None)
 
     @property
     def __name__(self) -> str:
@@ -230,6 +233,7 @@ class LookupHook(Hook):
                 call.training,
                 weights,
                 call.examples,
+                call.raw,
             )
 
     def _captured(self) -> None:
@@ -245,22 +249,28 @@ class LookupHook(Hook):
         if type(call.ids) is not Tensor and isinstance(call.ids, FakeTensor):
             return
         if _functorch.peek_interpreter_stack() is None:
-            self._action(call)
+            self._hand_over(call) if call.raw is not None else self._action(call)
             return
         with temporarily_clear_interpreter_stack():
-            self._action(Call(*map(_unwrapped, call)))
+            self._hand_over(Call(*map(_unwrapped, call)))
+
+    def _hand_over(self, call: Call) -> None:
+        remapping = self._source.tables[0].remapping
+        if call.raw is not None and isinstance(remapping, Observed):
+            remapping.add(call.raw, call.ids)
+        self._action(call)
 
 
 class Switch(Hook):
-    """Runs `action` in line, in compiled code too. After the module, it passes the output."""
+    """Runs `action(args, kwargs or output)` in line, in compiled code too."""
 
     @never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any, *output: Any) -> None:  # type: ignore[override]
-        self._action(*output)
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        self._action(args, extra)
 
 
-class OutputHook(Hook):
-    """Hands a module's output to `action`. Compiled code has no output to hand over."""
+class EagerHook(Hook):
+    """Hands a module's output, if it has run, to `action`. It does nothing in compiled code."""
 
     @never_compiled_alone
     def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
@@ -269,3 +279,21 @@ class OutputHook(Hook):
 
     def _deliver(self, call: Call | None) -> None:
         pass
+
+
+class Mode(TorchFunctionMode):
+    """Sees the torch functions that a thread calls. It need not be the last to be removed."""
+
+    def push(self) -> None:  # type: ignore[override]
+        self.remove()  # An interrupt skips the hook that would have.
+        torch._C._push_on_torch_function_stack(self)
+
+    def remove(self) -> None:
+        depth = torch._C._len_torch_function_stack()
+        modes = [torch._C._get_function_stack_at(at) for at in range(depth)]
+        for at, mode in enumerate(modes):
+            if mode is self:
+                for _ in modes[at:]:
+                    torch._C._pop_torch_function_stack()
+                for above in modes[at + 1 :]:
+                    torch._C._push_on_torch_function_stack(above)

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from recviz.model._adapters._base import Call, Source, Unseen
-from recviz.model._adapters._torch import OTHER_READ, SubclassSource
+from recviz.model._adapters._base import Call, Source, Unseen, is_ids
+from recviz.model._adapters._torch import OTHER_READ, FunctionSource, SubclassSource
 from recviz.model._hooks import (
     Callers,
+    EagerHook,
     Hook,
     LookupHook,
-    OutputHook,
+    Mode,
     Receiver,
     Switch,
     never_compiled_alone,
@@ -36,7 +36,7 @@ def _reduce_without_ours(hooks: _Hooks, protocol: int) -> tuple[Any, ...]:
     return OrderedDict, (), None, None, iter([item for item in hooks.items() if item[0] >= 0])
 
 
-class _Interceptor(TorchFunctionMode):
+class _Interceptor(Mode):
     """Sees the torch functions that a subclass's `forward` calls, and passes them on."""
 
     def __init__(self, source: SubclassSource, hook: LookupHook) -> None:
@@ -45,12 +45,14 @@ class _Interceptor(TorchFunctionMode):
         self._hook = hook
         self._ever_seen = False
         self._callers = Callers()
+        # The first argument of the call that is running.
+        self._given: Any = None
 
     @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            self._hook.send(self._source.read_function(func, args, kwargs))
+            self._hook.send(self._with_raw(self._source.read_function(func, args, kwargs)))
         elif not self._callers.was_interrupted():
             self._hook.run(self._read, func, args, kwargs)
         return func(*args, **kwargs)
@@ -58,28 +60,27 @@ class _Interceptor(TorchFunctionMode):
     def _read(self, func: Any, args: Any, kwargs: Any) -> Call | None:
         call = self._source.read_function(func, args, kwargs)
         self._ever_seen |= call is not None
-        return call
+        return self._with_raw(call)
 
-    def start(self) -> None:
-        self.stop()  # An interrupt skips the hook that would have.
-        torch._C._push_on_torch_function_stack(self)
+    def _with_raw(self, call: Call | None) -> Call | None:
+        given = self._given
+        if call is None or not is_ids(given) or type(given) is not torch.Tensor or given.is_nested:
+            return call
+        return Call(*call[:-1], given.flatten()) if given.numel() == call.ids.numel() else call
+
+    def start(self, args: Any, kwargs: dict[str, Any]) -> None:
+        self.push()
+        self._given = args[0] if args else next(iter(kwargs.values()), None)
         if not torch.compiler.is_dynamo_compiling():
             self._callers.enter()
 
     def stop(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self._callers.leave()
-        # After an interrupt, other modes may lie above this one.
-        depth = torch._C._len_torch_function_stack()
-        modes = [torch._C._get_function_stack_at(at) for at in range(depth)]
-        for at, mode in enumerate(modes):
-            if mode is self:
-                for _ in modes[at:]:
-                    torch._C._pop_torch_function_stack()
-                for above in modes[at + 1 :]:
-                    torch._C._push_on_torch_function_stack(above)
+        self._given = None
+        self.remove()
 
-    def finish(self, output: Any) -> None:
+    def finish(self, args: Any, output: Any) -> None:
         self.stop()
         if output is not None and not torch.compiler.is_dynamo_compiling():
             self._hook.run(self._check)
@@ -94,11 +95,12 @@ class Wiring:
 
     def __init__(self, sources: Sequence[Source], receiver: Receiver) -> None:
         self._entries: list[tuple[_Hooks, int]] = []
-        self._undo: list[Callable[[], None]] = []
-        self._fail = partial(receiver.lost, None)
+        self.undo: list[Callable[[], None]] = []
+        self.receiver = receiver
+        self.fail = partial(receiver.lost, None)
         self._readers: list[tuple[_Hooks, int]] = []
         callers: dict[Source | None, Callers | None] = {None: None}
-        for source in sources:
+        for source in (each for each in sources if not isinstance(each, FunctionSource)):
             cover = source.covered_by
             if cover is not None and cover not in callers:
                 inside = callers[cover] = Callers()
@@ -108,18 +110,22 @@ class Wiring:
 
     def _watch(self, source: Source, hook: LookupHook) -> None:
         module: Any = source.module
-        self._undo += source.prepare()
+        self.undo += source.prepare()
         if isinstance(source, SubclassSource):
             mode = _Interceptor(source, hook)
-            self._undo.append(mode.stop)
-            self._around(module, Switch(mode.start, self._fail), Switch(mode.finish, self._fail))
+            self.undo.append(mode.stop)
+            start, finish = Switch(mode.start, self.fail), Switch(mode.finish, self.fail)
+            self._add(start, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+            self._add(
+                finish, module._forward_hooks, module._forward_hooks_always_called, first=True
+            )
         elif source.reads_output:
             self._add(hook, module._forward_hooks)
         else:
             key = self._add(hook, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
             self._readers.append((module._forward_pre_hooks, key))
 
-    def _add(self, hook: Hook, hooks: Any, *flags: Any, first: bool = False) -> int:
+    def _add(self, hook: Callable[..., None], hooks: Any, *flags: Any, first: bool = False) -> int:
         """`flags` are the module's other dicts, which say how the hook is called."""
         key = next(_keys)
         for each in (*flags, hooks):
@@ -139,16 +145,27 @@ class Wiring:
         self, module: nn.Module, enter: Callable[[], None], leave: Callable[[], None]
     ) -> None:
         """Call `enter` before the module's other hooks, and `leave` after it, even if it raises."""
-        self._around(module, Hook(enter, self._fail), Hook(leave, self._fail), first=True)
+        self.around(module, Hook(enter, self.fail), Hook(leave, self.fail))
 
     def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
         """Call `action` with the module's output, in eager code."""
-        self._add(OutputHook(action, self._fail), module._forward_hooks, first=True)
+        self._add(EagerHook(action, self.fail), module._forward_hooks, first=True)
 
-    def _around(self, module: nn.Module, before: Hook, after: Hook, first: bool = False) -> None:
-        self._add(before, module._forward_pre_hooks, first=first)
-        always = module._forward_hooks_always_called
-        self._add(after, module._forward_hooks, always, first=not first)
+    def around(self, module: nn.Module, before: Hook, after: Hook) -> None:
+        self._add(before, module._forward_pre_hooks, first=True)
+        self._add(after, module._forward_hooks, module._forward_hooks_always_called)
+
+    def on_load(
+        self, module: nn.Module, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        """Call these around the loading of a state dict that has something for the module."""
+
+        def check(state: Any, prefix: str, *_: Any) -> None:
+            if any(key.startswith(prefix) for key in state):
+                before()
+
+        self._add(check, module._load_state_dict_pre_hooks)
+        self._add(EagerHook(lambda _: after(), self.fail), module._load_state_dict_post_hooks)
 
     def remove(self) -> None:
         entries, self._entries, self._readers = self._entries, [], []
@@ -156,8 +173,8 @@ class Wiring:
             hooks.pop(key, None)
             if min(hooks, default=0) >= 0:
                 vars(hooks).pop("__reduce_ex__", None)
-        while self._undo:
-            self._undo.pop()()
+        while self.undo:
+            self.undo.pop()()
 
 
 def _forget_compiled_code() -> None:

@@ -8,8 +8,9 @@ from math import ceil, floor
 
 import numpy as np
 
-from recviz.count._summary import FeatureSummary
-from recviz.run._features import each_once, merged
+from recviz.count._features import merged
+from recviz.count._summary import FeatureSummary, Field
+from recviz.run._features import each_once
 from recviz.run._views import Grid
 
 # One freak bag must not squeeze all the others into the first bar.
@@ -47,6 +48,12 @@ def coarsen(grid: Grid, bands: int, columns: int) -> Grid:
     lookups, row_edges = _merge(grid.lookups, grid.row_edges, bands)
     lookups, step_edges = _merge(lookups.T, grid.step_edges, columns)
     return Grid(lookups.T.round().astype(np.int64), row_edges, step_edges, grid.exact)
+
+
+def field_places(fields: Sequence[Field], rows: np.ndarray) -> np.ndarray:
+    """Where rows lie on an axis that has field i from i to i + 1."""
+    edges = [*(field.first_row for field in fields), fields[-1].first_row + fields[-1].rows]
+    return np.asarray(np.interp(rows, edges, np.arange(len(edges))))
 
 
 def log_rate(grid: Grid) -> np.ndarray:

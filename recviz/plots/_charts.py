@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from recviz.count._summary import DriftPoint, TableSummary
+from recviz._names import clipped
+from recviz.count._summary import DriftPoint, Field, TableSummary
 from recviz.run._cache import Curve
 
 Chart = dict[str, Any]
@@ -24,6 +25,7 @@ SKY, PINK = "#56b4e9", "#cc79a7"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK)
 QUANTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile", "max": "max"}
 
+_FIELD_TICKS = 27
 _DRIFT_AXIS = {"title": {"text": "Drift (L2 distance)"}, "rangemode": "tozero"}
 _LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 
@@ -76,6 +78,31 @@ def _heatmap(unit: str, y_axis: dict[str, Any]) -> Chart:
         "yaxis": {**bare, **y_axis, "autorange": "reversed"},
     }
     return {"data": [trace], "layout": layout}
+
+
+def field_layout(fields: Sequence[Field], edges: Sequence[float]) -> dict[str, Any]:
+    """Names and lines for a heatmap on which field i lies from `edges[i]` to `edges[i + 1]`."""
+    least, ticks = edges[-1] / _FIELD_TICKS, {-float("inf"): ""}
+    for field, low, high in zip(fields, edges, edges[1:], strict=False):
+        if (low + high) / 2 - max(ticks) >= least:
+            ticks[(low + high) / 2] = plain(clipped(field.name, 24))
+    line = {
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "line": {"color": "#999", "width": 1},
+    }
+    return {
+        "yaxis": {
+            "tickvals": list(ticks)[1:],
+            "ticktext": list(ticks.values())[1:],
+            "title": {"text": "Field"},
+        },
+        "shapes": [
+            {**line, "y0": y, "y1": y} for y in edges[1:-1] if len(fields) <= 2 * _FIELD_TICKS
+        ],
+    }
 
 
 def _bands() -> Chart:

@@ -15,7 +15,7 @@ from recviz._names import clipped, short_names
 from recviz.count._summary import Summary, TableSummary
 from recviz.plots import _bins, _charts
 from recviz.run import _features, _views
-from recviz.run._findings import findings
+from recviz.run._findings import shown
 
 WIDTH = 940
 _MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS = 4, 8, 3, 4
@@ -151,14 +151,14 @@ def _table(image: Image.Image, y: int, table: TableSummary, name: str, steps: in
 
 def _feature_lines(summary: Summary, names: dict[str, str]) -> list[tuple[str, ...]]:
     features: dict[str, dict[str, Any]] = {}
-    for line in _features.feature_lines(summary.features):
+    for line in _features.feature_lines(_features.by_call(summary.features)):
         features.setdefault(line["feature"], line)
     lines: list[tuple[str, ...]] = []
     for line in [f for f in features.values() if f["mean_length"] is not None][:_MOST_FEATURES]:
         about, repeats = "" if line["duplication_exact"] else "~", line["duplication"]
         lines.append(
             (
-                clipped(names.get(line["feature"], line["feature"]), 40),
+                clipped(_features.short_feature(line["feature"], names), 40),
                 f"{line['mean_batch_size']:,.0f}",
                 f"{line['mean_stride']:,.0f}",
                 f"{about}{line['mean_stride'] / repeats:,.0f}" if repeats else "-",
@@ -176,7 +176,7 @@ def _feature_lines(summary: Summary, names: dict[str, str]) -> list[tuple[str, .
 
 def _finding_lines(summary: Summary) -> list[tuple[str, str]]:
     """Each line's severity, if a finding starts there, and its text."""
-    found = findings(summary)
+    found = shown(summary)
     lines = [
         ("" if place else finding.severity, text)
         for finding in found[:_MOST_FINDINGS]

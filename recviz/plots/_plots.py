@@ -15,7 +15,11 @@ from recviz.plots import _bins, _charts
 from recviz.plots._charts import CHARTS, plain
 from recviz.run import _cache, _features, _movement, _views
 
-_GRIDS = {"row": _views.grid_by_row, "popularity": _views.grid_by_popularity}
+_GRIDS = {
+    "row": _views.grid_by_row,
+    "popularity": _views.grid_by_popularity,
+    "field": _views.grid_by_field,
+}
 # Every cell carries five numbers for its hover text, so finer grids would bloat the notebook.
 _BANDS, _COLUMNS = 128, 128
 _BUBBLES = 64
@@ -44,35 +48,44 @@ class Plots:
         return self._summary.tables[0] if table is None else self._summary.named(table)
 
     def heatmap(
-        self, table: str | None = None, *, order: Literal["row", "popularity"] = "row"
+        self, table: str | None = None, *, order: Literal["row", "popularity", "field"] = "row"
     ) -> go.Figure:
         """Lookups of ranges of rows against steps, with rows by id or from hottest to coldest.
+
+        A table with fields has them named, and in "field" order each takes the same height.
 
         `table` may be left out if there is only one. Cells differ in size, so `z` is log10 of
         lookups per row per step, and NaN for none. The last axis of `customdata` holds each
         cell's lookups, first and last row (or rank, from 1), and first and last step.
         """
         if order not in _GRIDS:
-            raise ValueError(f"order must be 'row' or 'popularity', not {order!r}.")
+            raise ValueError(f"order must be 'row' or 'popularity', or 'field', not {order!r}.")
         own = self._one(table)
-        grid = _bins.coarsen(_GRIDS[order](own), _BANDS, _COLUMNS)
+        if order == "field" and not own.fields:
+            raise ValueError(f"{own.name!r} has no fields. If it should, give `fields` to track.")
+        grid = _bins.coarsen(_GRIDS[order](own), max(_BANDS, len(own.fields)), _COLUMNS)
         x, y = grid.step_edges, grid.row_edges + (order == "popularity")
         hover = np.broadcast_arrays(grid.lookups, y[:-1, None], y[1:, None] - 1, x[:-1], x[1:] - 1)
         rates = _bins.log_rate(grid)
         low, high = _bins.colour_range(rates)
-        figure = go.Figure(CHARTS[order]).update_traces(
+        figure = go.Figure(CHARTS["popularity" if order == "popularity" else "row"]).update_traces(
             x=x,
-            y=y,
+            y=_bins.field_places(own.fields, y) if order == "field" else y,
             z=rates,
             zmin=low,
             zmax=high,
             customdata=np.stack(hover, axis=-1),
             meta=["" if grid.exact else "≈"],
         )
+        if own.fields and order != "popularity":
+            starts = [*(field.first_row for field in own.fields), own.rows]
+            edges = range(len(starts)) if order == "field" else starts
+            figure.update_layout(_charts.field_layout(own.fields, edges))
         return titled(
             figure,
             f"Accessed rows of {self._short[own.name]}",
-            "" if own.lookups else "No lookups yet.",
+            "" if own.lookups or own.traits.read_directly else "No lookups yet.",
+            "The model also reads it without lookups." if own.traits.read_directly else "",
             "" if own.complete else "Some lookups are missing; see run.notes.",
             "Estimated from a sample of the lookups." if own.complete and not grid.exact else "",
         )
@@ -83,9 +96,9 @@ class Plots:
         A bubble's area is its share of the batches or bags, and `customdata` holds their number
         and the least and greatest value among them.
         """
-        features = self._summary.features
+        features = _features.by_call(self._summary.features)
         strides, deduplicated, lengths = _bins.by_feature(features)
-        names = {name: plain(self._short.get(name, name)) for name in strides}
+        names = {name: plain(_features.short_feature(name, self._short)) for name in strides}
         figure = make_subplots(1, 3, shared_yaxes=True, column_widths=[3, 2, 1])
         for pairs, name, things, colour, column in (
             (strides, "stride as run", "batches", _charts.BLUE, 1),

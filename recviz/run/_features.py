@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
+from recviz.count._features import merged
 from recviz.count._summary import FeatureSummary
 
 _FEATURES = {
@@ -23,19 +24,31 @@ _FEATURES = {
 }
 
 
-def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
-    total: Counter[int] = Counter()
-    for histogram in histograms:
-        total.update(histogram)
-    return total
-
-
 def _weight(histogram: Mapping[int, int]) -> int:
     return sum(value * times for value, times in histogram.items())
 
 
 def _ratio(top: int, bottom: int) -> float | None:
     return top / bottom if bottom else None
+
+
+def call_name(feature: str, index: int) -> str:
+    return f"{feature} (call {index + 1})"
+
+
+def by_call(records: Sequence[FeatureSummary]) -> list[FeatureSummary]:
+    """Each use of a shared table as a feature of its own."""
+    return [
+        replace(use, name=call_name(record.name, index)) if record.uses else record
+        for record in records
+        for index, use in enumerate(record.uses or (record,))
+    ]
+
+
+def short_feature(name: str, short: Mapping[str, str]) -> str:
+    """A plain module's feature is named after its table, and shortens with it."""
+    table, call, rest = name.rpartition(" (call ")
+    return short.get(name) or short.get(table, table) + call + rest
 
 
 def feature_lines(records: Sequence[FeatureSummary]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from recviz._names import resolve, short_names
+from recviz._errors import RecvizWarning
+from recviz._names import listing, resolve, short_names
 from recviz._sizes import parse_bytes
 from recviz.count._summary import RowLines, TableSummary
 from recviz.run._record import Record
@@ -181,7 +183,28 @@ def _choose(table: TableSummary, lines: RowLines, size: int, by: str) -> _Choice
     return _Choice(table.aliases, table.rows, kept, table.row_bytes, table.lookups, served)
 
 
-def plan(record: Record, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
+def _spare_direct(sizes: dict[str, int], tables: Mapping[str, _Table], asked: bool) -> None:
+    """Lookups do not say which rows of such a table matter. `asked` refuses to prune it."""
+    direct = [
+        n
+        for n, (t, _) in tables.items()
+        if t.traits.read_directly and sizes.get(n, t.rows) < t.rows
+    ]
+    why = (
+        f"The model reads {listing(direct)} without a lookup too, so rows with no lookup may be in "
+        "use, and pruning by lookups can ruin it."
+    )
+    anyway = "pass `despite_direct_reads=True` if those reads need only the kept rows."
+    if direct and asked:
+        raise ValueError(f"{why} Give `keep` as a dict that leaves it out, or {anyway}")
+    if direct:
+        warnings.warn(f"{why} It is kept whole; {anyway}", RecvizWarning, stacklevel=4)
+    sizes.update({name: tables[name][0].rows for name in direct})
+
+
+def plan(
+    record: Record, keep: Keep | Mapping[str, Keep], by: str, despite_direct_reads: bool
+) -> PrunePlan:
     if by not in _RANKINGS:
         raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
     if missing := [rank.rank for rank in record.summary.ranks if rank.status == "missing"]:
@@ -191,7 +214,9 @@ def plan(record: Record, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
         )
     tables = {t.name: record.rows(index) for index, t in enumerate(record.summary.tables)}
     if not any(table.lookups for table in record.summary.tables):
-        raise ValueError("This Run has no lookups to rank rows by. Run the tracked model first.")
+        direct = any(table.traits.read_directly for table in record.summary.tables)
+        mend = "The model reads its tables directly." if direct else "Run the tracked model first."
+        raise ValueError(f"This Run has no lookups to rank rows by. {mend}")
     if isinstance(keep, Mapping):
         sizes: dict[str, int] = {}
         for given, value in keep.items():
@@ -201,4 +226,6 @@ def plan(record: Record, keep: Keep | Mapping[str, Keep], by: str) -> PrunePlan:
             (sizes[name],) = _sizes(value, [tables[name]], by)
     else:
         sizes = dict(zip(tables, _sizes(keep, list(tables.values()), by), strict=True))
+    if not despite_direct_reads:
+        _spare_direct(sizes, tables, asked=isinstance(keep, (Mapping, str)))
     return PrunePlan(by, {n: _choose(*t, sizes.get(n, t[0].rows), by) for n, t in tables.items()})

@@ -11,7 +11,7 @@ from recviz.count._summary import RowLines, Summary, TableSummary
 
 def with_all_rows(table: TableSummary, lines: RowLines) -> tuple[TableSummary, RowLines]:
     """The same summary comes out whether the rows are a tracker's or a saved run's."""
-    return replace(table, **from_all_rows(table, lines, table.row_history)), lines
+    return replace(table, **from_all_rows(table, lines, table.row_history, table.fields)), lines
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import polars as pl
 
-from recviz.count._summary import FOLLOWED, RowLines, TableSummary, find_row
+from recviz.count._summary import FOLLOWED, NO_ID, RowLines, TableSummary, find_row
 
 
 def _known(values: np.ndarray, known: np.ndarray, kind: type[pl.DataType]) -> pl.Expr:
@@ -17,11 +17,13 @@ def row_frame(table: TableSummary, lines: RowLines) -> pl.DataFrame:
     names = ("row", "count", "eval_count", "first_step", "last_step")
     frame = pl.DataFrame({name: getattr(lines, name).astype(np.int64) for name in names})
     labels = table.labels and pl.Series(table.labels.of(lines.row), dtype=pl.String)
+    raw_ids = _known(lines.raw_id, lines.raw_id != NO_ID, pl.Int64)
     return frame.with_columns(
         drift=_known(lines.drift, lines.measured, pl.Float64),
         label=pl.lit(labels, dtype=pl.String),
         count_from=_known(lines.count_from, lines.count_from >= 0, pl.Int64),
         drift_from=_known(lines.drift_from, lines.measured & (lines.drift_from >= 0), pl.Int64),
+        **({"raw_id": raw_ids} if table.traits.remapped else {}),
     )
 
 

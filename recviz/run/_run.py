@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from recviz._kinds import kinds_named
 from recviz.run import _cache, _features, _movement, _planner, _prune, _row_frames, _views
-from recviz.run._findings import Finding, findings
+from recviz.run._findings import findings
 from recviz.run._record import Record
 from recviz.run._store import _files
 from recviz.run._store._load import read_record
@@ -27,6 +28,18 @@ _TABLES = {
     "exact": pl.Boolean,
     **dict.fromkeys(("eval_lookups", "padding"), pl.Int64),
     **dict.fromkeys(("skew", "row_sample"), pl.Float64),
+    "read_directly": pl.Boolean,
+}
+_FIELDS = {
+    **dict.fromkeys(("table", "field"), pl.String),
+    **dict.fromkeys(("first_row", "rows", "lookups", "touched"), pl.Int64),
+    "untrained_share": pl.Float64,
+    "exact": pl.Boolean,
+}
+_FINDINGS = {
+    **dict.fromkeys(("kind", "table", "severity", "message"), pl.String),
+    **{"value": pl.Float64, "feature": pl.String, "step": pl.Int64, "row": pl.Int64},
+    "field": pl.String,
 }
 _SHARDS = {
     "table": pl.String,
@@ -76,12 +89,14 @@ class Run:
         `out_of_range` ids. `skew` is the share of lookups that the hottest 1% of touched rows
         take. `exact` is false if a fault lost lookups, or if counts are kept for only the
         heavy rows and a share of the others (`row_sample`), which makes `touched` and `skew`
-        estimates.
+        estimates. It is also false if the table is `read_directly`: the model uses its weight
+        without a lookup, as a tied output layer does, and those reads are not counted.
         """
         lines = [
             (
                 *(t.name, t.rows, t.dim, t.lookups, t.touched, t.out_of_range),
-                *(t.is_exact, t.eval_lookups, t.padding, _views.skew(t), 0.5**t.halvings),
+                *(t.is_exact and not t.traits.read_directly, t.eval_lookups, t.padding),
+                *(_views.skew(t), 0.5**t.halvings, t.traits.read_directly),
             )
             for t in self._record.summary.tables
         ]
@@ -96,16 +111,43 @@ class Run:
         Past `memory`, the lines are those of the heavy and watched rows and of a uniform sample.
         A row that turned heavy late is counted from partway through the step `count_from`, and
         its drift is from its value before the step `drift_from`. For other rows these are null.
+
+        Where ids are remapped to rows, `raw_id` is the id that has the row, and the label is its.
         """
         return _row_frames.row_frame(*self._record.named(table))
 
-    def features(self) -> pl.DataFrame:
+    def fields(self) -> pl.DataFrame:
+        """A line per field of each table that serves several by offsets.
+
+        `untrained_share` is that of its lookups outside training which hit rows that no lookup
+        has trained; null if it had none, or if the table is read directly.
+        """
+        lines = [
+            (
+                t.name,
+                f.name,
+                f.first_row,
+                f.rows,
+                f.lookups,
+                f.touched,
+                _views.cold(t, f),
+                t.is_exact,
+            )
+            for t in self._record.summary.tables
+            for f in t.fields
+        ]
+        return pl.DataFrame(lines, schema=_FIELDS, orient="row")
+
+    def features(self, by_call: bool = False) -> pl.DataFrame:
         """A line per feature and table that it feeds.
 
         `duplication` is bags ÷ distinct bags within a batch, from a sample of the batches unless
         `duplication_exact`. `mean_batch_size` exceeds `mean_stride` in variable batches.
+
+        With `by_call`, a module that is called several times in a step has a line for each call.
         """
-        return _features.feature_frame(self._record.summary.features)
+        features = self._record.summary.features
+        return _features.feature_frame(_features.by_call(features) if by_call else features)
 
     def strides(self, *, deduplicated: bool = False) -> pl.DataFrame:
         """How many `batches` had each `stride`, per feature and rank.
@@ -130,7 +172,11 @@ class Run:
         return pl.DataFrame(lines, schema=_DRIFT, orient="row")
 
     def prune_plan(
-        self, keep: _prune.Keep | Mapping[str, _prune.Keep], by: str = "count"
+        self,
+        keep: _prune.Keep | Mapping[str, _prune.Keep],
+        by: str = "count",
+        *,
+        despite_direct_reads: bool = False,
     ) -> _prune.PrunePlan:
         """Choose the rows to keep, for `recviz.deploy`. Refuses counts that are not exact.
 
@@ -141,8 +187,10 @@ class Run:
             by: "count" (lookups, in training and evaluation), "recency" (the last step with one)
                 or "drift". Ties go to the row with more lookups, then to the lower row. Rows
                 never looked up come last.
+            despite_direct_reads: Prune a table that is `read_directly` by its lookups all the
+                same. Otherwise it is kept whole, or refused where `keep` would have it pruned.
         """
-        return _prune.plan(self._record, keep, by)
+        return _prune.plan(self._record, keep, by, despite_direct_reads)
 
     def shards(self) -> pl.DataFrame:
         """A line per table, shard and rank, with the `lookups` and `touched` rows there.
@@ -169,14 +217,16 @@ class Run:
         schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
         return pl.DataFrame(lines, schema=schema, orient="row")
 
-    def findings(self) -> pl.DataFrame:
-        """What looks wrong, gravest first: `kind, table, severity, message, value, feature`.
+    def findings(self, mute: str | Iterable[str] | None = None) -> pl.DataFrame:
+        """What looks wrong, gravest first, with a line for each table, field or feature.
 
         `severity` is "error", "warning" or "info"; a healthy run has only the last. `value` is the
-        message's leading figure.
+        message's leading figure. `feature`, `step`, `row` and `field` are null where they do not
+        apply. `mute` names kinds to leave out, in place of those that were given to `track`.
         """
-        schema = {**dict.fromkeys(Finding._fields, pl.String), "value": pl.Float64}
-        return pl.DataFrame(findings(self._record.summary), schema=schema, orient="row")
+        found = findings(self._record.summary, muted=None if mute is None else kinds_named(mute))
+        lines = [[getattr(finding, name) for name in _FINDINGS] for finding in found]
+        return pl.DataFrame(lines, schema=_FINDINGS, orient="row")
 
     def cache_curve(self, table: str) -> pl.DataFrame:
         """The `hit_rate` of an LRU cache of `cache_rows` rows, over each step's distinct rows.
@@ -211,7 +261,7 @@ class Run:
         moved, usual = _movement.movers(lines)
         frame = _row_frames.row_frame(summary, moved)
         # The columns that `rows` gained later come last, so that the others keep their places.
-        first, later = frame.columns[:-2], frame.columns[-2:]
+        first, later = frame.columns[:7], frame.columns[7:]
         return frame.select(
             *first, pl.Series("usual_drift", usual), pl.Series("ratio", moved.drift / usual), *later
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from recviz._names import short_names
 from recviz.count._summary import Summary, TableSummary
 from recviz.run import _views
-from recviz.run._findings import findings
+from recviz.run._findings import shown
 from recviz.run._findings._base import count
 
 _HEADER = ("table", "rows", "touched", "lookups", "out of range", "skew", "median drift")
@@ -42,7 +42,7 @@ def as_text(kind: str, summary: Summary) -> str:
     lines += aligned(grid)
     if any(cell.startswith("~") for line in grid for cell in line[1:]):
         lines.append("~ marks an estimate.")
-    grave = [finding for finding in findings(summary) if finding.severity != "info"]
+    grave = [finding for finding in shown(summary) if finding.severity != "info"]
     lines += [f"{f.severity.capitalize()}: {f.message}" for f in grave[:_MOST_FINDINGS]]
     if len(grave) > _MOST_FINDINGS:
         lines.append(f"{len(grave) - _MOST_FINDINGS:,} more are in run.findings().")

@@ -7,9 +7,9 @@ from math import ceil
 
 import numpy as np
 
-from recviz.count._summary import RowLines, TableSummary, heat_shift, least
+from recviz.count._summary import Field, RowLines, TableSummary, heat_shift, least
 
-_RANK_BANDS = 40
+_RANK_BANDS, _FIELD_BANDS = 40, 128
 _HOT_SHARE = 0.01
 
 
@@ -33,6 +33,24 @@ def _edges(end: int) -> np.ndarray:
 
 def grid_by_row(table: TableSummary) -> Grid:
     return Grid(table.heat.T, _edges(table.rows), _edges(table.steps), table.complete)
+
+
+def grid_by_field(table: TableSummary) -> Grid:
+    """Each field has equally many bands, if it has the rows, so that small ones can be seen."""
+    step_edges, sample = _edges(table.steps), table.lookup_sample
+    bands = max(_FIELD_BANDS // len(table.fields), 1)
+    starts = [f.first_row + np.arange(bands) * f.rows // bands for f in table.fields]
+    edges, columns = np.unique([*np.concatenate(starts), table.rows]), len(step_edges) - 1
+    band = np.searchsorted(edges, sample.row, side="right") - 1
+    cell = band * columns + (sample.step >> heat_shift(table.steps)).clip(max=columns - 1)
+    lookups = np.bincount(cell, minlength=(len(edges) - 1) * columns)
+    exact = table.complete and sample.weight == 1
+    return Grid(lookups.reshape(len(edges) - 1, columns) * sample.weight, edges, step_edges, exact)
+
+
+def cold(table: TableSummary, field: Field) -> float | None:
+    known = field.scored and not table.traits.read_directly
+    return field.untrained / field.scored if known else None
 
 
 def grid_by_popularity(table: TableSummary) -> Grid:

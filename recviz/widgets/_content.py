@@ -10,7 +10,7 @@ from typing import Any
 from recviz._names import clipped, short_names
 from recviz.count._summary import Summary, TableSummary
 from recviz.run import _features, _views
-from recviz.run._findings import Finding, findings
+from recviz.run._findings import Finding, shown
 
 Json = dict[str, Any]
 
@@ -39,6 +39,7 @@ def table_figures(table: TableSummary) -> Json:
         "skew": number(_views.skew(table)),
         "drift": last and number(last.p50),
         "driftMax": last and number(last.max),
+        "direct": table.traits.read_directly,
         "driftExact": last is None or last.exact,
     }
 
@@ -60,6 +61,7 @@ def _strip(found: list[Finding], index_of: Mapping[str, int]) -> Json:
     """The gravest findings, and how many there are of each severity."""
     lines = [
         {
+            "kind": finding.kind,
             "severity": finding.severity,
             "table": index_of.get(finding.table or ""),
             "message": clipped(finding.message, _TEXT_LENGTH),
@@ -85,7 +87,7 @@ def overview(
         "steps": summary.steps,
         "ranks": {**ranks, "lookups": summary.loads()} if len(summary.ranks) > 1 else None,
         "notes": notes,
-        "findings": _strip(findings(summary, found), index_of),
+        "findings": _strip(shown(summary, found), index_of),
         "tables": [
             {
                 "name": name_text(short[table.name]),
@@ -102,7 +104,7 @@ def overview(
             for table in summary.totals
         ],
         "features": [
-            _feature_line(f, short.get(f["feature"], f["feature"]), index_of[f["table"]])
-            for f in _features.feature_lines(summary.features)
+            _feature_line(f, _features.short_feature(f["feature"], short), index_of[f["table"]])
+            for f in _features.feature_lines(_features.by_call(summary.features))
         ],
     }

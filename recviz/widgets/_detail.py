@@ -9,14 +9,15 @@ import numpy as np
 
 from recviz._names import clipped
 from recviz.count._estimates import most_moved, some_typical
-from recviz.count._summary import FOLLOWED, FeatureSummary, RowLines, ShardLoad, TableSummary
+from recviz.count._fields import FIELD_ROWS
+from recviz.count._summary import FOLLOWED, NO_ID, FeatureSummary, RowLines, ShardLoad, TableSummary
 from recviz.plots import _bins
-from recviz.plots._charts import band_data, cache_data
+from recviz.plots._charts import band_data, cache_data, field_layout
 from recviz.run import _cache, _features, _movement, _views
 from recviz.widgets._content import Json, number
 
 _GRID_SIDE, _BARS, _LISTED_ROWS, _SAMPLED_ROWS, _LABEL_LENGTH = 128, 64, 50, 600, 80
-_HISTORIES, _HISTORY_POINTS = 40, 24
+_HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS = 40, 24, 256
 # Entries of a trace that its cache curve may use, which take about 5 ms.
 _CURVE_ENTRIES = 1 << 17
 
@@ -42,6 +43,8 @@ def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH
         "first": lines.first_step.tolist(),
         "last": lines.last_step.tolist(),
     }
+    if table.traits.remapped:  # As text, since JavaScript would round a large one.
+        columns["rawId"] = [None if raw == NO_ID else str(raw) for raw in lines.raw_id.tolist()]
     if table.labels:
         labels = table.labels.of(lines.row)
         columns["label"] = [label and clipped(label, label_length) for label in labels]
@@ -60,6 +63,23 @@ def _grid(grid: _views.Grid) -> Json:
         "colours": _bins.colour_range(_bins.log_rate(grid)),
         "exact": grid.exact,
     }
+
+
+def _fields(table: TableSummary) -> Json:
+    if not table.fields:
+        return {}
+    grid, listed = _grid(_views.grid_by_field(table)), table.fields[:_LISTED_FIELDS]
+    grid["y"] = _bins.field_places(table.fields, grid["rowEdges"]).round(5).tolist()
+    grid["layout"] = field_layout(table.fields, range(len(table.fields) + 1))
+    columns = {
+        "name": [clipped(field.name, _LABEL_LENGTH) for field in listed],
+        "first": [field.first_row for field in listed],
+        **{
+            key: [getattr(field, key) for field in listed] for key in ("rows", "touched", "lookups")
+        },
+        "cold": [number(_views.cold(table, field)) for field in listed],
+    }
+    return {"field": grid, "fields": columns, "fieldsExact": table.touched <= FIELD_ROWS}
 
 
 def _load(table: TableSummary) -> Json:
@@ -190,6 +210,7 @@ def detail(table: TableSummary, lines: RowLines, features: Sequence[FeatureSumma
         "load": _load(table),
         "cache": _curve(table),
         "histories": _histories(table),
-        "features": _feature_charts(table, features),
+        "features": _feature_charts(table, _features.by_call(features)),
+        **_fields(table),
         **_map(table),
     }

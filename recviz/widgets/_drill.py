@@ -16,6 +16,7 @@ import numpy as np
 import polars as pl
 
 from recviz._names import clipped
+from recviz.count._estimates import weights_of
 from recviz.count._summary import RowLines, TableSummary
 from recviz.run import _row_frames
 from recviz.widgets import _content, _detail
@@ -62,9 +63,7 @@ def _within(table: TableSummary, lines: RowLines, choice: Json) -> RowLines:
     values = {"row": lines.row, "lookups": lookups}
     values["drift"] = np.where(lines.measured, lines.drift, np.nan)
     if "rank" in choice:
-        # A heavy row stands for itself, and a sampled one for many.
-        sampled = table.in_sample(lines.row, table.halvings) << table.halvings
-        weights = np.where(lookups >= table.popularity.heavy, 1, sampled)
+        weights = weights_of(table, lines, table.popularity.heavy)
         order, values["rank"] = np.argsort(-lookups, kind="stable"), np.empty_like(lookups)
         values["rank"][order] = weights[order].cumsum() - weights[order] + 1
     kept = np.ones(len(lookups), bool)
@@ -96,7 +95,8 @@ def _chosen(table: TableSummary, lines: RowLines, choice: Json) -> pl.DataFrame:
     if table.labels:
         labels = pl.Series(table.labels.text.tolist(), dtype=pl.String).str.to_lowercase()
         matching = labels.str.contains(choice["text"].lower(), literal=True).fill_null(False)
-        rows = np.union1d(rows, table.labels.rows[matching.to_numpy()])
+        named = table.labels.rows[matching.to_numpy()]
+        rows = np.union1d(rows, named[(named >= 0) & (named < table.rows)])
     return _described(table, lines, rows)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Collection
-from itertools import cycle, islice
+from itertools import count, islice
 from math import ceil
 from time import monotonic, thread_time
 from typing import Any, Protocol
@@ -75,9 +75,8 @@ class Feed:
         self._thread = Repeater("dashboard", self._tick)
         self.outputs = Outputs(source, "live", Drill.of(source))
         self.outputs.widget.on_choice = self._choice_changed
-        self._tables = len(source.totals().totals)
         # The turns of the tables that are not chosen: for their lines, and for their charts.
-        self._turns, self._chart_turns = cycle(range(self._tables)), cycle(range(self._tables))
+        self._turns, self._chart_turns = count(), count()
         self._charted: list[int] = []
         shell.events.register("post_run_cell", self.after_cell)
         self._thread.wake(_TICK)
@@ -145,9 +144,12 @@ class Feed:
         self._countdown -= 1
         if self._countdown <= 0 and not self._awaited:
             # A browser that cannot say what it looks at gets every table's charts in turn.
-            turns = (i for i in islice(self._chart_turns, 4) if i not in widget.chosen())
-            self._charted = [] if widget.hears_choices else list(islice(turns, 1))
-            lines = islice(self._turns, ceil(self._tables * self._period * _TICK / _ROUND))
+            tables = len(summary.totals)
+            turns = (i % tables for i in islice(self._chart_turns, 4))
+            others = (index for index in turns if index not in widget.chosen())
+            self._charted = [] if widget.hears_choices else list(islice(others, 1))
+            due = ceil(tables * self._period * _TICK / _ROUND)
+            lines = (i % tables for i in islice(self._turns, due))
             source.ask(list(dict.fromkeys([*widget.chosen(), *self._charted, *lines])))
             self._countdown, self._awaited = self._period, True
 

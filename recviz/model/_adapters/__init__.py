@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from importlib import import_module
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from recviz._names import unknown_table
-from recviz.model._adapters._base import Adapter, Found, Table, Unsupported
+from recviz.model._adapters._base import Adapter, Found, Matrix, Table, Unsupported
+from recviz.model._adapters._torch import add_functions
 from recviz.model._walk import Place, unwrap, walk
 
 # An adapter is loaded only once the user has imported the library that it is for.
@@ -18,6 +20,14 @@ _ADAPTERS = (
     ("torchrec", "_torchrec"),
     ("fbgemm_gpu", "_fbgemm"),
     ("torch", "_torch"),
+)
+# Their modules read no table but by calling its module.
+_LIBRARIES = (
+    "torch.",
+    "torchrec.modules.",
+    "torchrec.distributed.",
+    "torchrec.quant.",
+    "fbgemm_gpu.",
 )
 # Where a collection keeps the modules that its adapter has dealt with.
 _HOLDERS = ("embedding_bags", "embeddings", "tbes")
@@ -41,6 +51,26 @@ def _adapt(place: Place, adapters: list[Adapter], found: Found) -> bool:
     return False
 
 
+def _look_around(place: Place, found: Found, readers: dict[nn.Module | None, None]) -> None:
+    """Note the matrices of a module that is no table's, and whose code may read those or tables."""
+    module, known = place.module, len(found.matrices)
+    compiled = getattr(module, "_compiled_call_impl", None) is not None
+    found.is_compiled |= compiled or any("_orig_mod" in w._modules for w in place.wrappers)
+    found.attends |= isinstance(module, nn.MultiheadAttention)
+    if place.path not in found.modules:
+        for name, values in (*module._parameters.items(), *module._buffers.items()):
+            if (
+                values is not None
+                and not is_lazy(values)
+                and values.dim() == 2
+                and values.is_floating_point()
+            ):
+                own = place.name if name == "weight" else place.below(name)
+                found.matrices.append(Matrix(own, module, name))
+    if place.path in found.modules or len(found.matrices) > known:
+        readers.update(dict.fromkeys([place.parent, module]))
+
+
 def _survey(model: nn.Module) -> Found:
     adapters = [
         import_module(f"{__name__}.{name}").adapt
@@ -48,6 +78,7 @@ def _survey(model: nn.Module) -> Found:
         if sys.modules.get(library)
     ]
     found, seen, opened = Found(), set(), set()
+    readers: dict[nn.Module | None, None] = {unwrap(model): None}
 
     def enters(place: Place, child: str) -> bool:
         return place.path in opened and not (place.path in found.modules and child in _HOLDERS)
@@ -60,6 +91,9 @@ def _survey(model: nn.Module) -> Found:
             seen.add(module)
             if _adapt(place, adapters, found):
                 opened.add(place.path)
+                _look_around(place, found, readers)
+    theirs = (m for m in readers if m is not None and m not in found.watched)
+    found.readers = [m for m in theirs if not type(m).__module__.startswith(_LIBRARIES)]
     return found
 
 
@@ -76,8 +110,13 @@ def _leave_out(found: Found, skip: Iterable[str]) -> None:
     known, kept = [*names, *found.unsupported], set(found.tables)
     for part in [skip] if isinstance(skip, str) else skip:
         matches = [name for name in known if f".{part}." in f".{name}."]
-        if not matches:
+        others = [m for m in found.matrices if f".{part}." not in f".{m.name}."]
+        if not matches and len(others) == len(found.matrices):
             raise unknown_table(part, known)
+        # One that is tied to a table still says that the table is read directly.
+        found.matrices = [m for m in found.matrices if id(m.values) in found.owners] + [
+            m for m in others if id(m.values) not in found.owners
+        ]
         for name in matches:
             found.unsupported.pop(name, None)
             kept.discard(names.get(name))
@@ -87,7 +126,9 @@ def _leave_out(found: Found, skip: Iterable[str]) -> None:
     found.sources = [source for source in found.sources if source.tables]
 
 
-def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
+def discover(
+    model: nn.Module, skip: Iterable[str] = (), functional: bool = False, may_skip_all: bool = False
+) -> Found:
     """The model's tables and the sources of their lookups. Raises if there are none."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -95,6 +136,8 @@ def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
             "Pass the model that holds the embedding tables."
         )
     found = _survey(model)
+    if functional:
+        add_functions(found)
     had_any = bool(found.tables or found.unsupported)
     for source in found.sources:
         if source.describes_features and source.covered_by is None:
@@ -102,7 +145,7 @@ def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
                 fed = found.feeds.setdefault(feature, [])
                 fed += [table for table in tables if table not in fed]
     _leave_out(found, skip)
-    if found.tables:
+    if found.tables or (may_skip_all and had_any and not found.unsupported):
         return found
     kind = type(model).__name__
     if found.unsupported:
@@ -113,7 +156,8 @@ def discover(model: nn.Module, skip: Iterable[str] = ()) -> Found:
     raise ValueError(
         f"This {kind} has no embedding tables. recviz looks for nn.Embedding, nn.EmbeddingBag, "
         "TorchRec collections and FBGEMM table-batched modules among its submodules; a module "
-        "kept in a plain list or dict is not one, so use nn.ModuleList or nn.ModuleDict."
+        "kept in a plain list or dict is not one, so use nn.ModuleList or nn.ModuleDict. "
+        "For a matrix that F.embedding reads, pass `functional=True` to track."
     )
 
 

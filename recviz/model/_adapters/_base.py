@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recviz.count._summary import Traits
+from recviz.model._remapping import Remapping
 from recviz.model._tensors import at_least_float32, take_rows
 from recviz.model._walk import Place
 
@@ -47,6 +49,20 @@ class Table:
     miscounted: str | None = None
     # The local rows whose weights this process has, if it looks up others too.
     stored_rows: range | None = None
+    # Whether its replicas are brought together only now and then, as in 2D sharding.
+    syncs_rarely = False
+    # Whether the model reads its weight other than by a lookup that can be counted.
+    read_directly = False
+    # Whether it is a matrix that no function has looked up yet, and so may be no table at all.
+    hidden = False
+    # Set if its module maps ids to rows, or may.
+    remapping: Remapping | None = None
+    # The global row that the user says the model masks.
+    masked_row: int | None = None
+    # A row that was looked up and got no gradient, when others did.
+    ungraded_row: int | None = None
+    # The class of the optimizer that has stepped on it, and whether with momentum and weight decay.
+    updater = ("", False, False)
 
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
@@ -69,6 +85,25 @@ class Table:
         if parameter is not None:
             return parameter.requires_grad
         return self.optimizer() not in (None, "none")
+
+    @property
+    def is_remapped(self) -> bool:
+        return self.remapping is not None and self.remapping.is_active
+
+    def traits(self) -> Traits:
+        name, momentum, decay = (
+            (fused, False, False) if (fused := self.optimizer()) else self.updater
+        )
+        return Traits(
+            takes="batch",
+            read_directly=self.read_directly,
+            remapped=self.is_remapped,
+            padding_row=self.masked_row,
+            ungraded_row=self.ungraded_row,
+            optimizer=name,
+            momentum=momentum,
+            weight_decay=decay,
+        )
 
     def was_resized(self) -> bool:
         return False
@@ -131,6 +166,8 @@ class Call(NamedTuple):
     examples: int = 0
     # Ids per key, if the host already knows them.
     sizes: Sequence[int] | None = None
+    # What the module was given, if it may have mapped that to `ids`.
+    raw: Tensor | None = None
 
     def ids_per_key(self) -> Sequence[int]:
         """Waits for the device if there are several keys and no `sizes`."""
@@ -167,6 +204,10 @@ class Source:
     raw_ids = False
     # What goes wrong if it is given a variable batch, as the end of a sentence.
     variable_batch_trap: str | None = None
+    # Whether it takes a variable batch and trains as before; None if it takes no batch at all.
+    takes_variable_batch: bool | None = None
+    # Whether its features are listed only once it has been called.
+    is_rare = False
     # Whether a pipeline calls it before the model's call that it is for.
     runs_ahead = False
     # Whether the module may or may not look up the ids that follow its last offset.
@@ -222,6 +263,20 @@ class Source:
         return {route.feature: route.tables for route in self.routes(tuple(self._feeds))}
 
 
+class Matrix(NamedTuple):
+    """A parameter or buffer with two axes, of a module that is no table's."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def values(self) -> Any:
+        """Not kept, since the module may replace it."""
+        own = self.module._parameters.get(self.attribute)
+        return self.module._buffers.get(self.attribute) if own is None else own
+
+
 @dataclass
 class Found:
     """What the adapters found in a model."""
@@ -237,6 +292,22 @@ class Found:
     # The modules that have a source, and the table of each plain module and weight, by `id`.
     watched: set[nn.Module] = field(default_factory=set)
     owners: dict[int, Table] = field(default_factory=dict)
+    matrices: list[Matrix] = field(default_factory=list)
+    # The modules whose own code may read a table or a matrix.
+    readers: list[nn.Module] = field(default_factory=list)
+    # Whether the model has a compiled part, and whether it has torch's attention.
+    is_compiled = attends = False
+
+    def holders(self) -> dict[nn.Module, list[Table]]:
+        """The modules that adapters took, and those of matrices, each with its tables."""
+        held: dict[nn.Module, list[Table]] = {}
+        for table in self.tables:
+            paths = [name.split(".") for name in (table.name, *table.aliases)]
+            prefixes = {".".join(path[:end]) for path in paths for end in range(len(path) + 1)}
+            modules = [self.modules[prefix] for prefix in prefixes if prefix in self.modules]
+            for module in modules or [table.module]:  # type: ignore[attr-defined]
+                held.setdefault(module, []).append(table)
+        return held
 
     def leave_out(self, table: str, holder: nn.Module, reason: object) -> None:
         """One table cannot be followed, though the others of its collection can."""

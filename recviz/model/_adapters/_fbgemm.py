@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
     IntNBitTableBatchedEmbeddingBagsCodegen as InferenceKernel,
 )
@@ -16,6 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
+from recviz.count._summary import Traits
 from recviz.model._adapters._base import (
     Call,
     Found,
@@ -115,6 +118,14 @@ class KernelTable(Table):
     def parameter(self) -> Tensor | None:
         module = self.shards[0][0].module if self.shards else None
         return module.weights if module is not None and isinstance(module, DenseKernel) else None
+
+    def traits(self) -> Traits:
+        module = self.shards[0][0].module if self.shards else None
+        mode = getattr(module, "bounds_check_mode_int", None)
+        check = None if mode is None else BoundsCheckMode(mode).name.removeprefix("V2_")
+        outcomes = {"FATAL": "raises", "WARNING": "redirects", "IGNORE": "redirects"}
+        on_stray = "raises" if isinstance(module, DenseKernel) else outcomes.get(check or "", "")
+        return replace(super().traits(), on_stray=on_stray)
 
     def gradient_rows(self, gradient: Tensor) -> Tensor:
         part, (kernel, index) = self.parts()[0], self.shards[0]

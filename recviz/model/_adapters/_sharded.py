@@ -23,7 +23,7 @@ from torchrec.distributed.train_pipeline.runtime_forwards import EmbeddingPipeli
 from recviz.model._adapters._base import Call, Found, Route, Table, Unsupported
 from recviz.model._adapters._early import EarlyCopies
 from recviz.model._adapters._fbgemm import DenseKernel, Kernel, KernelTable
-from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_overflow
+from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_remapping
 from recviz.model._tensors import Unreadable
 from recviz.model._walk import Place
 
@@ -69,6 +69,10 @@ class InputSource(BatchSource):
         if torch.compiler.is_dynamo_compiling():
             return super().read(args, kwargs)
         return self._early.read(args[0] if args else kwargs.get("features"))
+
+    @property
+    def takes_variable_batch(self) -> bool:  # type: ignore[override]
+        return not self._trap and self.module is self._collection
 
     @property
     def variable_batch_trap(self) -> str | None:  # type: ignore[override]
@@ -123,6 +127,7 @@ def _adapt_training(place: Place, found: Found) -> None:
     in_groups = getattr(module._env, "global_world_size", 0) > module._env.world_size
     for table in tables.values():
         table.sharded, table.replicated, table.held, table.columns = True, in_groups, 0, []
+        table.syncs_rarely = in_groups
         if getattr(module, "_use_index_dedup", False):
             table.miscounted = "with `use_index_dedup`, a row counts once for each rank's batch"
     kernels: dict[Any, Kernel] = {}
@@ -153,7 +158,7 @@ def _adapt_training(place: Place, found: Found) -> None:
     wrapped = isinstance(parent, ShardedEmbeddingModule) and not isinstance(parent, _TOWERS)
     entrance: Any = parent if wrapped else module
     inputs = InputSource(entrance, feeds_of(configs, tables), module, lookups, found)
-    inputs.raw_ids = wrapped and (note_overflow(parent, tables) or hasattr(parent, "_itep_module"))
+    inputs.raw_ids = wrapped and (note_remapping(parent, tables) or hasattr(parent, "_itep_module"))
     found.tables += tables.values()
     found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]
 

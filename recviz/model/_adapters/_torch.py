@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recviz.count._summary import Traits
 from recviz.model._adapters._base import (
     Call,
     Found,
+    Matrix,
     Route,
     Source,
     Table,
@@ -22,34 +25,63 @@ from recviz.model._adapters._base import (
     overrides_forward,
     widened,
 )
+from recviz.model._remapping import Observed
 from recviz.model._tensors import Unreadable, beside, take_rows
 from recviz.model._walk import Place
 
 _PLAIN = (nn.Embedding, nn.EmbeddingBag)
 OTHER_READ = "its `forward` reads a slice of the weight, or reads it other than by a tensor of ids"
+_HOLDERS = (
+    nn.Module,
+    nn.ParameterList,
+    nn.ParameterDict,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.Sequential,
+)
 _PLAIN_NAMES = ("Embedding", "EmbeddingBag")
 
 
-def _weight(module: nn.Module) -> Tensor | None:
+# A call's key says how many axes its ids had. It is not the feature's name, or compiled code could
+# not be shared between tables.
+_KEYS = (("flat",), ("flat",), ("bags",), ("nested",))
+
+
+def _weight(module: nn.Module, attribute: str = "weight") -> Tensor | None:
     # Not `module.weight`: a parametrization runs code there, and may update its own state.
-    weight = module._parameters.get("weight")
-    return module._buffers.get("weight") if weight is None else weight
+    weight = module._parameters.get(attribute)
+    return module._buffers.get(attribute) if weight is None else weight
 
 
 class ModuleTable(Table):
-    """A table that is one module's `weight`."""
+    """A table that is one module's `weight`, or another of its matrices."""
 
-    def __init__(self, name: str, module: Any) -> None:
-        weight = _weight(module)
-        stated = (module.num_embeddings, module.embedding_dim)
-        whole = weight is not None and weight.dim() == 2 and weight.numel() > 0
-        super().__init__(name, *(weight.shape if weight is not None and whole else stated))
-        self.module = module
+    def __init__(self, name: str, module: Any, attribute: str = "weight") -> None:
+        weight = _weight(module, attribute)
+        if weight is not None and weight.dim() == 2 and weight.numel() > 0:
+            super().__init__(name, *weight.shape)
+        else:
+            super().__init__(name, module.num_embeddings, module.embedding_dim)
+        self.module, self.attribute = module, attribute
         self._parameter = weight if isinstance(weight, nn.Parameter) else None
-        self.rewrites = module.max_norm is not None
+        self.rewrites = getattr(module, "max_norm", None) is not None
+        self.padding_idx: int | None = module.padding_idx if isinstance(module, _PLAIN) else None
+        self.in_collection = False
+
+    def traits(self) -> Traits:
+        padded = self.padding_idx is not None
+        return replace(
+            super().traits(),
+            takes="batch" if self.in_collection else "tensor",
+            on_stray="raises",
+            padding_row=self.padding_idx if padded else self.masked_row,
+            returns_padding=padded
+            and self.masked_row is None
+            and isinstance(self.module, nn.Embedding),
+        )
 
     def parameter(self) -> Tensor | None:
-        weight = _weight(self.module)
+        weight = _weight(self.module, self.attribute)
         # `functional_call` swaps a plain tensor in for one call. The table is still the parameter.
         if weight is None or isinstance(weight, nn.Parameter) or self._parameter is None:
             self._parameter = weight if isinstance(weight, nn.Parameter) else None
@@ -110,12 +142,9 @@ def _own_share(ids: Any) -> Any:
 class PlainSource(Source):
     """A module whose arguments are its ids."""
 
-    # Not the feature's name, or compiled code could not be shared between tables.
-    _keys = ("ids",)
-
     def __init__(self, module: Any, table: Table, feature: str) -> None:
         super().__init__(module, {feature: (table,)})
-        self.padding = module.padding_idx
+        self.padding = module.padding_idx if isinstance(module, _PLAIN) else None
         self._feature = feature
         self._pooled = self.may_read_past_offsets = isinstance(module, nn.EmbeddingBag)
 
@@ -146,13 +175,14 @@ class PlainSource(Source):
         if offsets is None:
             shape = ids.shape
             flat = ids if len(shape) == 1 else ids.flatten()
-            return Call(self._keys, flat, None, (shape[0] if shape else 1,), training, weights)
+            keys = _KEYS[min(len(shape), 3)]
+            return Call(keys, flat, None, (shape[0] if shape else 1,), training, weights)
         if not is_ids(offsets) or offsets.dim() != 1 or ids.dim() != 1:
             return None
         if not has_last:
             offsets = functional.pad(offsets, (0, 1), value=ids.shape[0])
         lengths = offsets[1:] - offsets[:-1]
-        return Call(self._keys, ids, lengths, (lengths.shape[0],), training, weights)
+        return Call(_KEYS[2], ids, lengths, (lengths.shape[0],), training, weights)
 
     def _nested(self, ids: Any, weights: Any) -> Call | None:
         if ids.layout is torch.jagged and ids.lengths() is None and ids._ragged_idx == 1:
@@ -185,7 +215,7 @@ class SubclassSource(PlainSource):
             return self._call(
                 ids, offsets, weights, bool(argument(args, kwargs, 9, "include_last_offset"))
             )
-        if len(args) < 2 or args[0] is not _weight(self.module):
+        if len(args) < 2 or not self._is_weight(args[0]):
             return None
         if function is Tensor.__getitem__:
             ids = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
@@ -196,6 +226,9 @@ class SubclassSource(PlainSource):
         if function in (torch.index_select, Tensor.index_select) and args[1] == 0:
             return self._call(argument(args, kwargs, 2, "index"))
         return None
+
+    def _is_weight(self, value: Any) -> bool:
+        return value is _weight(self.module)
 
     def _is_table(self, weight: Tensor) -> bool:
         """The module's weight, or something computed from it: scaled, masked or cast."""
@@ -211,7 +244,47 @@ class SubclassSource(PlainSource):
         return False
 
 
-def add_table(name: str, module: nn.Module, found: Found) -> Table:
+class FunctionSource(SubclassSource):
+    """Lookups by torch's functions, outside any call of the table's own module."""
+
+    is_rare = True
+
+    def __init__(self, table: ModuleTable) -> None:
+        super().__init__(table.module, table, table.name)
+
+    def read_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        if function is functional.embedding or function is functional.embedding_bag:
+            padding = argument(
+                args, kwargs, 2 if function is functional.embedding else 10, "padding_idx"
+            )
+            self.padding = None if padding is None else padding % self.tables[0].rows
+        return super().read_function(function, args, kwargs)
+
+    def _is_weight(self, value: Any) -> bool:
+        return True
+
+    def _is_table(self, weight: Tensor) -> bool:
+        return True
+
+
+def add_functions(found: Found) -> None:
+    """Give every plain table, and every matrix that may be one, a source for functions."""
+    for matrix in filter(_may_be_table, found.matrices):
+        if id(matrix.values) not in found.owners:
+            table = ModuleTable(matrix.name, matrix.module, matrix.attribute)
+            table.hidden, found.owners[id(matrix.values)] = True, table
+            found.tables.append(table)
+    found.sources += [FunctionSource(t) for t in found.tables if type(t) is ModuleTable]
+
+
+def _may_be_table(matrix: Matrix) -> bool:
+    """torch's own layers would take up `memory` for nothing."""
+    holder, values = matrix.module, matrix.values
+    is_layer = type(holder).__module__.startswith("torch.nn.") and type(holder) not in _HOLDERS
+    return type(values) in (Tensor, nn.Parameter) and values.numel() > 0 and not is_layer
+
+
+def add_table(name: str, module: nn.Module, found: Found) -> Any:
     """The table of `module`'s weight: a new one, unless that weight is tied to an earlier one."""
     weight = _weight(module)
     keys = [id(module), *(() if weight is None else (id(weight),))]
@@ -238,4 +311,6 @@ def adapt(place: Place, found: Found) -> bool:
         own_forward = overrides_forward(module, *_PLAIN) or "forward" in vars(module)
         kind = SubclassSource if own_forward else PlainSource
         found.sources.append(kind(module, table, table.name))
+        if own_forward:
+            table.remapping = table.remapping or Observed(table.rows)
     return True

@@ -31,6 +31,7 @@ from recviz.model._adapters._base import (
 )
 from recviz.model._adapters._fbgemm import Kernel, KernelTable, PackedTable
 from recviz.model._adapters._torch import PlainSource, add_table
+from recviz.model._remapping import Remapping, Slots
 from recviz.model._walk import Place
 
 _SHAPE_ERROR = "does not support one, and fails with an error about shapes"
@@ -77,12 +78,18 @@ def read_batch(batch: Any, training: bool) -> Call | None:
 class BatchSource(Source):
     """A module whose first argument is a batch, with keys that are feature names."""
 
+    is_behind_remapping = False
+
     def __init__(
         self, module: nn.Module, feeds: Mapping[str, Sequence[Table]], owner: nn.Module
     ) -> None:
         super().__init__(module, feeds)
         # Hidden inner modules may not follow `train()` and `eval()`; the owner does.
         self._owner = owner
+
+    @property
+    def takes_variable_batch(self) -> bool:  # type: ignore[override]
+        return not (self.variable_batch_trap or self.is_behind_remapping)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         return read_batch(args[0] if args else kwargs.get("features"), self._owner.training)
@@ -107,12 +114,15 @@ def layout_of(module: Any) -> tuple[str, list[Any]]:
     return "embeddings", module._embedding_configs
 
 
-def note_overflow(remapping: Any, tables: Mapping[str, Table]) -> bool:
-    """If `remapping` is a managed-collision module, mark the tables that have an overflow slot."""
+def note_remapping(remapping: Any, tables: Mapping[str, Table]) -> bool:
+    """If `remapping` is a managed-collision module, tell its tables."""
     collection = getattr(remapping, "_managed_collision_collection", None)
     for name, remapper in getattr(collection, "_managed_collision_modules", {}).items():
         if name in tables:
             tables[name].overflows = isinstance(remapper, MCHManagedCollisionModule)
+            # One that hashes ids first keeps only the hashes.
+            keeps_ids = tables[name].overflows and remapper._input_hash_func is None
+            tables[name].remapping = Slots(remapper) if keeps_ids else Remapping()
     return collection is not None
 
 
@@ -136,16 +146,18 @@ def _adapt_plain(place: Place, found: Found) -> None:
         wrapper.counts_rows = wrapper.describes_features = False
         wrapper.variable_batch_trap = _SHAPE_ERROR
         found.sources.append(wrapper)
-    note_overflow(place.parent, tables)
+    if note_remapping(place.parent, tables) and collection is not None:
+        collection.is_behind_remapping = True
     # The children are watched too: they are called directly to score candidates, and they alone
     # see the true ids when the collection is traced or has a `forward` of its own.
     for config in configs:
         table = tables[config.name]
+        table.in_collection = True
         sole = collection is None and len(config.feature_names) == 1
         child = PlainSource(
             children[config.name], table, config.feature_names[0] if sole else table.name
         )
-        child.covered_by = collection
+        child.covered_by, child.is_rare = collection, collection is not None
         found.sources.append(child)
 
 
@@ -175,7 +187,7 @@ def _adapt_batched(place: Place, found: Found) -> None:
     source = BatchSource(watched, feeds_of(configs, tables), module)
     source.reads_output = remaps
     source.variable_batch_trap = _SHAPE_ERROR
-    note_overflow(module, tables)
+    note_remapping(module, tables)
     found.tables += [tables[config.name] for config in configs if config.name in tables]
     found.sources.append(source)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from recviz._kinds import KINDS
+from recviz._names import listing, short_names
 from recviz.count._summary import Summary
-from recviz.run._findings import _batches, _lookups, _weights
+from recviz.run._findings import _batches, _lookups, _ranks, _weights
 from recviz.run._findings._base import SEVERITIES, Finding, Subject
 
 _TABLE_CHECKS = (
@@ -17,26 +19,46 @@ _TABLE_CHECKS = (
     _lookups.hot_row,
     _lookups.collision_overflow,
     _weights.collapse,
+    _ranks.replicas_differ,
+    _weights.padding_row,
     _lookups.unused_rows,
 )
-_RUN_CHECKS = (_batches.empty_feature, _batches.imbalance, _batches.duplication)
+_RUN_CHECKS = (_batches.empty_feature, _ranks.imbalance, _batches.duplication)
+# This many findings that differ only in their figures are shown as one.
+_MANY = 3
 
 
 def of_tables(summary: Summary) -> dict[str, list[Finding]]:
     """What is found in each of the summary's `tables` by itself."""
     return {
-        subject.table.name: [finding for check in _TABLE_CHECKS if (finding := check(subject))]
+        subject.table.name: [finding for check in _TABLE_CHECKS for finding in check(subject)]
         for subject in Subject.all_of(summary)
     }
 
 
 def findings(
-    summary: Summary, by_table: Mapping[str, list[Finding]] | None = None
+    summary: Summary,
+    by_table: Mapping[str, list[Finding]] | None = None,
+    muted: Collection[str] | None = None,
 ) -> list[Finding]:
-    """The gravest first. `by_table` may stand in for `of_tables`."""
+    """The gravest first. `by_table` may stand in for `of_tables`, and `muted` for the summary's."""
     by_table = of_tables(summary) if by_table is None else by_table
-    kinds = [check.__name__ for check in _TABLE_CHECKS]
     found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
-    found.sort(key=lambda finding: kinds.index(finding.kind))
     found += [finding for check in _RUN_CHECKS for finding in check(summary)]
-    return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
+    found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
+    return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))
+
+
+def shown(summary: Summary, by_table: Mapping[str, list[Finding]] | None = None) -> list[Finding]:
+    """`findings`, with the worst standing for the others where many have the same advice."""
+    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in findings(summary, by_table):
+        groups.setdefault((finding.kind, finding.severity, finding.advice), []).append(finding)
+    short, lines = short_names(table.name for table in summary.totals), []
+    for group in groups.values():
+        if len(group) >= _MANY:
+            worst = (min if group[0].kind == "collapse" else max)(group, key=lambda f: f.value)
+            others = listing(f.subject(short) for f in group if f is not worst)
+            group = [worst._replace(fact=f"{worst.fact} The same is found in {others}.")]
+        lines += group
+    return lines

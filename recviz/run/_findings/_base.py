@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from recviz._names import short_names
-from recviz.count._summary import FeatureSummary, Summary, TableSummary
+from recviz.count._summary import FeatureSummary, Field, Summary, TableSummary
+from recviz.run._features import short_feature
 
 SEVERITIES = ERROR, WARNING, INFO = ("error", "warning", "info")
 
@@ -16,10 +18,25 @@ class Finding(NamedTuple):
     kind: str
     table: str | None
     severity: str
-    message: str
     # The figure that the message leads with: a count, a share from 0 to 1, or a ratio.
     value: float
+    fact: str
+    # It names no table, so that equal advice is equal text.
+    advice: str
     feature: str | None = None
+    step: int | None = None
+    row: int | None = None
+    field: str | None = None
+
+    @property
+    def message(self) -> str:
+        return f"{self.fact} {self.advice}".strip()
+
+    def subject(self, short: Mapping[str, str]) -> str:
+        table = short.get(self.table or "", "")
+        if self.kind in ("empty_feature", "duplication") and self.feature:
+            return short_feature(self.feature, short)
+        return f"{table}: {self.field}" if self.field else table
 
 
 class Subject(NamedTuple):
@@ -37,8 +54,16 @@ class Subject(NamedTuple):
                 subjects[table].features.append(feature)
         return list(subjects.values())
 
-    def finding(self, kind: str, severity: str, value: float, message: str) -> Finding:
-        return Finding(kind, self.table.name, severity, message, value)
+    def finding(self, kind: str, severity: str, value: float, fact: str, advice: str) -> Finding:
+        return Finding(kind, self.table.name, severity, float(value), fact, advice)
+
+    def parts(self) -> list[tuple[str, Field]]:
+        """Its fields, or else all of it as one with no name; each with what to call it."""
+        table = self.table
+        if table.fields:
+            return [(f"the field {f.name[:60]!r} of {self.name}", f) for f in table.fields]
+        lookups = table.lookups, table.scored_lookups, int(table.untrained_lookups)
+        return [(self.name, Field("", 0, table.rows, *lookups, table.touched))]
 
     @property
     def about(self) -> str:

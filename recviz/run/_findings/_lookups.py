@@ -2,104 +2,144 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from recviz._sizes import format_bytes
+from recviz.count._fields import field_of
+from recviz.count._summary import TableSummary
 from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
 
 # Fewer lookups than this prove nothing about shares.
 _LEAST_LOOKUPS = 100
-_UNTRAINED_SHARE, _LEAST_EVAL_LOOKUPS = 0.05, 20
-_HOT_SHARE, _HOT_TABLE_ROWS = 0.5, 1000
+_UNTRAINED_SHARE, _LEAST_SCORED_LOOKUPS = 0.05, 20
+# Among at least this many ids in use, a row with over this share of the lookups stands out.
+_HOT = ((500, 0.5), (100, 0.8))
 _OVERFLOW_SHARE = 0.25
 _USED_SHARE, _UNUSED_BYTES = 0.1, 1_000_000
 
 
-def out_of_range(subject: Subject) -> Finding | None:
+def _fate_of_strays(table: TableSummary) -> str:
+    if table.traits.on_stray == "raises":
+        return " The module raises an error for those."
+    if table.traits.on_stray != "redirects":
+        return ""
+    if len({shard.first_row for shard in table.shards}) > 1 or table.shards[0].rows < table.rows:
+        return " Sharded by rows, it uses another id's row instead, often a shard's first."
+    return " The kernel uses row 0 instead."
+
+
+def out_of_range(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     strays = [(f.name, s) for f in subject.features for s in f.strays if s.table == table.name]
     total = max(table.out_of_range, sum(stray.count for _, stray in strays))
     if not total:
-        return None
+        return
     features = list(dict.fromkeys(name for name, _ in strays))
     examples = list(dict.fromkeys(row for _, stray in strays for row in stray.examples))[:5]
     source = f" from {', '.join(map(repr, features))}, such as {', '.join(map(str, examples))}"
-    return subject.finding(
+    yield subject.finding(
         "out_of_range",
         ERROR,
         total,
         f"{subject.name} has rows 0 to {table.rows - 1:,} but got {count(total, 'id')} outside them"
-        f"{source if strays else ''}. Fused kernels read and train row 0 instead. "
+        f"{source if strays else ''}.{_fate_of_strays(table)}",
         "Hash the ids into range, or enlarge the table.",
     )._replace(feature=features[0] if features else None)
 
 
-def untrained_served(subject: Subject) -> Finding | None:
+def untrained_served(subject: Subject) -> Iterator[Finding]:
     table = subject.table
-    trained = table.trainable and table.lookups > table.eval_lookups
-    if not trained or not table.complete or table.eval_lookups < _LEAST_EVAL_LOOKUPS:
-        return None
-    share = min(table.untrained_lookups / table.eval_lookups, 1)
-    if share < _UNTRAINED_SHARE:
-        return None
-    return subject.finding(
-        "untrained_served",
-        WARNING,
-        share,
-        f"In evaluation, {subject.about}{share:.0%} of {count(table.eval_lookups, 'lookup')} of "
-        f"{subject.name} hit rows not trained since tracking began. Map unseen ids to a shared "
-        "row, or train on newer data.",
+    learns = table.lookups > table.eval_lookups or any(point.max > 0 for point in table.drift[-1:])
+    trained = table.trainable and learns and table.lookups > table.scored_lookups
+    if not trained or not table.complete or table.traits.read_directly:
+        return
+    where = "In evaluation" if table.scored_lookups <= table.eval_lookups else "Outside training"
+    for name, field in subject.parts():
+        if field.scored < _LEAST_SCORED_LOOKUPS:
+            continue
+        if (share := min(field.untrained / field.scored, 1)) >= _UNTRAINED_SHARE:
+            yield subject.finding(
+                "untrained_served",
+                WARNING,
+                share,
+                f"{where}, {subject.about}{share:.0%} of {count(field.scored, 'lookup')} of "
+                f"{name} hit rows not trained since tracking began.",
+                "Map rare and unseen ids to one shared row, in training too, or use newer data.",
+            )._replace(field=field.name or None)
+
+
+def _instead_of_default(table: TableSummary) -> str:
+    if table.traits.takes != "tensor":
+        return "If it stands for a null or a default, leave it out of the bags."
+    if table.traits.padding_row is not None:
+        return "If it stands for a null or a default, send the padding row in its place."
+    if table.fields:
+        return "Check the job that produces that field, if the row stands for a null or a default."
+    return (
+        "If it stands for a null or a default, make it the `padding_idx`. If the model masks it "
+        "already, name it in `track`'s `padding`."
     )
 
 
-def hot_row(subject: Subject) -> Finding | None:
-    table = subject.table
-    if table.rows < _HOT_TABLE_ROWS or table.lookups < _LEAST_LOOKUPS or not table.complete:
-        return None
-    lookups = table.lines.lookups
-    share = int(lookups.max(initial=0)) / table.lookups
-    if share <= _HOT_SHARE or (table.overflow_lookups or 0) >= lookups.max():
-        return None
-    return subject.finding(
-        "hot_row",
-        WARNING,
-        share,
-        f"Row {subject.row(int(table.lines.row[lookups.argmax()]))} takes {share:.0%} of the "
-        f"lookups of {subject.name}. If it stands for a null or a default, send an empty bag "
-        "instead, or set `padding_idx`.",
-    )
+def hot_row(subject: Subject) -> Iterator[Finding]:
+    table, lines = subject.table, subject.table.lines
+    if not table.complete or not len(lines):
+        return
+    parts = subject.parts()
+    which, lookups = field_of(tuple(field for _, field in parts), lines.row), lines.lookups
+    totals = np.array([field.lookups for _, field in parts])[which]
+    for at in np.flatnonzero((2 * lookups > totals) & (totals >= _LEAST_LOOKUPS)).tolist():
+        (name, field), row, share = parts[which[at]], int(lines.row[at]), lookups[at] / totals[at]
+        if (table.overflow_lookups or 0) >= lookups[at] or not any(
+            field.touched >= in_use and share > most for in_use, most in _HOT
+        ):
+            continue
+        fact = f"Row {subject.row(row)} takes {share:.0%} of the lookups of {name}."
+        severity, advice = WARNING, _instead_of_default(table)
+        others_learn = any(point.p50 > 0 for point in table.drift[-1:])
+        is_still = others_learn and lines.measured[at] and lines.drift[at] == 0
+        if (is_still or row == table.traits.ungraded_row) and table.traits.padding_row is None:
+            severity = INFO
+            advice = (
+                "It gets no gradient, so the model seems to mask it. Tell `track` by `padding`."
+            )
+        finding = subject.finding("hot_row", severity, share, fact, advice)
+        yield finding._replace(row=row, field=field.name or None)
 
 
-def collision_overflow(subject: Subject) -> Finding | None:
+def collision_overflow(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     share = (table.overflow_lookups or 0) / max(table.lookups, 1)
-    if share < _OVERFLOW_SHARE or table.lookups < _LEAST_LOOKUPS:
-        return None
-    return subject.finding(
-        "collision_overflow",
-        WARNING,
-        share,
-        f"{share:.0%} of the lookups of {subject.name} went to its overflow slot, where ids "
-        "without a slot share one row. Raise `zch_size`, or lower `eviction_interval` to admit "
-        "ids sooner.",
-    )
+    if share >= _OVERFLOW_SHARE and table.lookups >= _LEAST_LOOKUPS:
+        yield subject.finding(
+            "collision_overflow",
+            WARNING,
+            share,
+            f"{share:.0%} of the lookups of {subject.name} went to its overflow slot, where ids "
+            "without a slot share one row.",
+            "Raise `zch_size`, or lower `eviction_interval` to admit ids sooner.",
+        )
 
 
-def unused_rows(subject: Subject) -> Finding | None:
-    table = subject.table
-    if table.lookups < _LEAST_LOOKUPS or not table.complete:
-        return None
-    touched = table.touched
+def unused_rows(subject: Subject) -> Iterator[Finding]:
+    table, touched = subject.table, subject.table.touched
+    if table.lookups < _LEAST_LOOKUPS or not table.complete or table.traits.read_directly:
+        return
     # Many rows seen once and few twice mean that more are coming (Chao's estimator).
     groups, scale = table.popularity, 1 << table.halvings
     once, twice = (int(groups.rows[groups.least == n].sum()) / scale for n in (1, 2))
     eventually = touched + once * (once - 1) / (2 * (twice + 1)) * scale
     unused = (table.rows - touched) * table.row_bytes
-    if eventually > _USED_SHARE * table.rows or unused < _UNUSED_BYTES:
-        return None
-    return subject.finding(
-        "unused_rows",
-        INFO,
-        unused,
-        f"{subject.name} holds {subject.about}{format_bytes(unused)} in rows that were never "
-        f"looked up: only {touched:,} of its {table.rows:,} were. Make it smaller, or see "
-        "`run.prune_plan`.",
-    )
+    if eventually <= _USED_SHARE * table.rows and unused >= _UNUSED_BYTES:
+        smaller = "renumber its ids" if table.overflow_lookups is None else "lower `zch_size` too"
+        yield subject.finding(
+            "unused_rows",
+            INFO,
+            unused,
+            f"{subject.name} holds {subject.about}{format_bytes(unused)} in rows that were never "
+            f"looked up: only {touched:,} of its {table.rows:,} were.",
+            f"Unless other code scores against all its rows, make it smaller and {smaller}, or see "
+            "`run.prune_plan`.",
+        )

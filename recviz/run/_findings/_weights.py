@@ -2,124 +2,149 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import isfinite
 
 import numpy as np
 
-from recviz.count._summary import FOLLOWED, TYPICAL, TableSummary
-from recviz.run._findings._base import ERROR, WARNING, Finding, Subject, count
+from recviz.count._idle import idle_movement
+from recviz.count._summary import FOLLOWED, TableSummary, Traits
+from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
 
 _LEAST_STEPS = 20
-_MOVED_SHARE, _MOVED_ROWS = 0.5, 3
 _COLLAPSED_SHARE, _COLLAPSE_DIM = 0.3, 8
+# Of a job whose ranks keep every checkpoint's sample, this many of the first are searched.
+_EARLY_CHECKPOINTS = 12
 
 
-def non_finite(subject: Subject) -> Finding | None:
+def _onset(table: TableSummary) -> tuple[int | None, int]:
+    """The first step in which a row may have stopped being finite, if known, and the last."""
+    broken = table.lines[~np.isfinite(table.lines.drift)]
+    latest = next((point.step for point in table.drift if not isfinite(point.max)), table.steps - 1)
+    if table.traits.read_directly or not len(broken):
+        return None, latest
+    # Training breaks a row by looking it up. A checkpoint that read every row is proof too.
+    starts = [point.step + 1 for point in table.drift if point.exact and point.step < latest]
+    if table.drift and table.drift[-1].exact:
+        starts.append(int(broken.first_step.min()))
+    earliest = max(starts, default=None)
+    if (last_lookup := int(broken.last_step.min())) >= (earliest or 0):
+        latest = min(latest, last_lookup)
+    return earliest, latest
+
+
+def non_finite(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     if not table.non_finite_rows:
-        return None
-    rows = table.lines.row[~np.isfinite(table.lines.drift)][:3]
-    examples = f", such as {', '.join(subject.row(int(row)) for row in rows)}" if len(rows) else ""
-    first = next((point.step for point in table.drift if not isfinite(point.max)), None)
-    when = "" if first is None else f", first seen after step {first:,}"
+        return
+    rows = table.lines.row[~np.isfinite(table.lines.drift)][:3].tolist()
+    examples = f", such as {', '.join(map(subject.row, rows))}" if rows else ""
     sampled = "" if table.drift and table.drift[-1].exact else "at least "
-    return subject.finding(
-        "non_finite",
-        ERROR,
-        table.non_finite_rows,
-        f"{subject.name} has {sampled}{count(table.non_finite_rows, 'row')} with NaN or infinite "
-        f"values{examples}{when}. Restore an earlier checkpoint, then check the inputs, lower the "
-        "learning rate or clip gradients.",
+    (first, last), mend = (
+        _onset(table),
+        "check the inputs, lower the learning rate or clip gradients",
     )
+    if table.signs.began_broken:
+        first, when = None, "Some were so before they were trained here."
+        advice = "Mend the initial weights, or load an earlier checkpoint."
+    elif first is None:
+        when = "When that began cannot be told, as not every row is read."
+        advice = f"Restore a checkpoint whose weights are all finite, then {mend}."
+    else:
+        span = (
+            f"step {first:,}"
+            if first >= last
+            else f"step {first:,} at the earliest, and by step {last:,}"
+        )
+        when = f"That began in {span}."
+        advice = f"Restore a checkpoint from before then, and {mend}."
+    found = count(table.non_finite_rows, "row")
+    fact = f"{subject.name} has {sampled}{found} with NaN or infinite values{examples}. {when}"
+    finding = subject.finding("non_finite", ERROR, table.non_finite_rows, fact, advice)
+    yield finding._replace(step=first, row=rows[0] if rows else None)
 
 
-def _still_since(table: TableSummary, latest: int) -> int | None:
-    """A step, no later than `latest`, since when the rows looked up have not moved."""
-    lines, history = table.lines, table.row_history
-    trained = lines.measured & (lines.count > 0)
-    if trained.any() and all(point.max == 0 for point in table.drift):
-        return int(np.maximum(lines.first_step, lines.drift_from)[trained].min())
-    # They may have moved once, when a checkpoint was loaded or `max_norm` first met them.
-    checkpoint = int(history.step.max(initial=-1, where=history.step < latest))
-    then = (history.step == checkpoint) & (history.kind == FOLLOWED) & history.measured
-    _, before, now = np.intersect1d(history.row[then], lines.row, return_indices=True)
-    trained_since = trained[now] & (lines.count[now] > history.lookups[then][before])
-    same = history.drift[then][before] == lines.drift[now]
-    still = trained_since.sum() >= _MOVED_ROWS and same.all()
-    return checkpoint + 1 if still else None
+def not_learning(subject: Subject) -> Iterator[Finding]:
+    table, steps = subject.table, subject.table.signs.still_steps
+    if not table.trainable or steps < _LEAST_STEPS or table.non_finite_rows:
+        return
+    whole = bool(table.drift) and table.drift[-1].exact and not table.traits.read_directly
+    if table.traits.optimizer:
+        advice = "Check that its learning rate is above 0, and that the loss depends on it."
+    else:
+        advice = "Give it to an optimizer that steps, or freeze it if it is not meant to learn."
+    fact = "did not move" if whole else "none of the rows that were read moved"
+    fact = f"{subject.name} was used in training for {steps:,} steps, and {fact}."
+    yield subject.finding("not_learning", ERROR, steps, fact, advice)
 
 
-def not_learning(subject: Subject) -> Finding | None:
-    last = max((feature.last_training_step for feature in subject.features), default=-1)
-    last = min(last, subject.table.steps - 1)  # A live table's summary can be older than that.
-    since = (
-        _still_since(subject.table, last + 1 - _LEAST_STEPS) if subject.table.trainable else None
-    )
-    steps = 0 if since is None else last + 1 - since
-    if steps < _LEAST_STEPS:
-        return None
-    return subject.finding(
-        "not_learning",
-        ERROR,
-        steps,
-        f"{subject.name} was looked up in training for {steps:,} steps, and did not move. "
-        "Check that its optimizer has it, that the learning rate is above 0, and that the loss "
-        "depends on it.",
-    )
+def _cause_and_mend(traits: Traits, untouched: bool) -> str:
+    decay = "put the table in a parameter group with `weight_decay=0`"
+    plain = "use Adagrad or SGD without momentum for it"
+    if traits.momentum and traits.weight_decay:
+        cause, mend = f"{traits.optimizer}'s momentum and weight decay do", f"{plain}, and no decay"
+    elif traits.weight_decay:
+        cause, mend = "Weight decay does", decay
+    elif traits.momentum and not untouched:
+        cause, mend = f"{traits.optimizer}'s momentum does", plain
+    else:
+        likely = "Weight decay does" if untouched else "Momentum or weight decay does"
+        cause = "Something besides its optimizer does" if traits.optimizer else likely
+        return f"{cause} that. A delta tracker misses such rows; a `Publisher` does not."
+    return f"{cause} that. A delta tracker misses such rows. If that matters, {mend}."
 
 
-def moved_without_lookup(subject: Subject) -> Finding | None:
-    """A late update or a loaded checkpoint moves a row once, so rows must move twice running."""
+def moved_without_lookup(subject: Subject) -> Iterator[Finding]:
     table, history = subject.table, subject.table.row_history
     sampled = history.step[history.kind != FOLLOWED]
-    checkpoints = sampled[np.diff(sampled, prepend=-1) > 0][-3:]
-    if len(checkpoints) < 3 or not table.complete:
-        return None
-    usable = (history.kind != FOLLOWED) & history.measured & np.isfinite(history.drift)
-    keys = history.row * 2 + (history.kind == TYPICAL)
-    first, second, third = (np.flatnonzero(usable & (history.step == step)) for step in checkpoints)
-    common, a, b = np.intersect1d(keys[first], keys[second], True, return_indices=True)
-    _, both, c = np.intersect1d(common, keys[third], True, return_indices=True)
-    first, second, third = first[a[both]], second[b[both]], third[c]
-    idle = history.last_step[third] <= checkpoints[0]
-    drift = history.drift
-    moved = idle & (drift[first] != drift[second]) & (drift[second] != drift[third])
-    # Momentum moves only rows that have had a gradient, and weight decay moves all.
-    touched = history.kind[third] == TYPICAL
-    for among, cause in (
-        (~touched, "weight decay or a tied output layer"),
-        (touched, "dense momentum, as in Adam, or weight decay"),
-    ):
-        some, out_of = int((moved & among).sum()), int((idle & among).sum())
-        if some >= _MOVED_ROWS and some >= _MOVED_SHARE * out_of:
-            return subject.finding(
+    steps = sampled[np.diff(sampled, prepend=-1) > 0].tolist()
+    if not table.complete or table.traits.read_directly or len(steps) < 3:
+        return
+    last = len(steps) - 3
+    for start in (last, *range(min(last, _EARLY_CHECKPOINTS))):
+        if found := idle_movement(history, steps[start : start + 3]):
+            yield subject.finding(
                 "moved_without_lookup",
-                WARNING,
-                some / out_of,
-                f"{some} of {out_of} sampled rows of {subject.name} kept moving with no lookup "
-                f"between steps {checkpoints[0]:,} and {checkpoints[2]:,}, as {cause} makes "
-                "them. A delta tracker does not report such rows. Use Adagrad, SparseAdam or a "
-                "fused optimizer, without weight decay.",
+                INFO,
+                found.moved / found.idle,
+                f"Rows of {subject.name} move with no lookup: {found.moved} of {found.idle} "
+                f"sampled ones did between steps {steps[start]:,} and {steps[start + 2]:,}.",
+                _cause_and_mend(table.traits, found.untouched),
             )
-    return None
+            return
 
 
-def collapse(subject: Subject) -> Finding | None:
+def padding_row(subject: Subject) -> Iterator[Finding]:
+    table, traits, signs = subject.table, subject.table.traits, subject.table.signs
+    name = f"The padding row of {subject.name}, {traits.padding_row},"
+    if not table.padding:
+        return
+    if signs.padding_drift and traits.returns_padding and traits.read_directly:
+        value, advice = signs.padding_drift, "Zero it after each step, unless the model masks it."
+        fact = f"{name} has moved by {value:.3g}, as `padding_idx` does not cover other reads."
+    elif signs.padding_norm and traits.returns_padding:
+        value = signs.padding_norm
+        fact = f"{name} has norm {value:.3g}, so padding adds a vector unless the model masks it."
+        advice = "Zero it after the weights are initialised or loaded."
+    elif signs.padding_drift and not (traits.weight_decay or traits.read_directly):
+        value, advice = signs.padding_drift, "Mask it wherever the table is read."
+        fact = f"{name} has moved by {value:.3g}, so a gradient reaches it."
+    else:
+        return
+    yield subject.finding("padding_row", INFO, value, fact, advice)._replace(row=traits.padding_row)
+
+
+def collapse(subject: Subject) -> Iterator[Finding]:
     table, share = subject.table, subject.table.effective_rank_share
+    if share is None or share > _COLLAPSED_SHARE or table.dim < _COLLAPSE_DIM:
+        return
     # Rows that start equal and have not moved yet have not collapsed.
-    moved = any(point.p50 > 0 for point in table.drift[-1:])
-    if (
-        share is None
-        or share > _COLLAPSED_SHARE
-        or table.dim < _COLLAPSE_DIM
-        or not (moved or share)
-    ):
-        return None
-    return subject.finding(
-        "collapse",
-        WARNING,
-        share * table.dim,
-        f"The touched rows of {subject.name} have an effective rank of about "
-        f"{share * table.dim:.1f} in {table.dim} dimensions. Add negatives or lower the "
-        "regularisation, or make the table narrower.",
-    )
+    if share or any(point.p50 > 0 for point in table.drift[-1:]):
+        yield subject.finding(
+            "collapse",
+            WARNING,
+            share * table.dim,
+            f"The touched rows of {subject.name} have an effective rank of about "
+            f"{share * table.dim:.1f} in {table.dim} dimensions.",
+            "Add negatives or lower the regularisation, or make the table narrower.",
+        )

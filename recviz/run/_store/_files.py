@@ -21,7 +21,7 @@ from recviz.run._record import Record
 from recviz.run._store import _frames, _parquet
 from recviz.run._store._frames import SCHEMAS, Frames, Json
 
-FORMAT, VERSION = "recviz-run", 2
+FORMAT, VERSION = "recviz-run", 3
 MANIFEST = "run.json"
 _DATA = rf"(?:{'|'.join(SCHEMAS)})-([0-9a-f]{{16}})\.parquet"
 _OURS = re.compile(rf"{_DATA}|\.(?:{_DATA}|run\.json)\.partial")
@@ -76,6 +76,7 @@ def write(folder: Path, record: Record, part: Json | None = None) -> None:
             "steps": summary.steps,
             "ranks": list(map(asdict, summary.ranks)),
             "notes": summary.notes,
+            "muted": summary.muted,
             "files": files,
             "tables": list(map(_frames.table_facts, summary.tables)),
             "features": list(map(_frames.feature_facts, summary.features)),
@@ -162,8 +163,7 @@ def frames_by_table(folders: Sequence[Folder]) -> dict[str, Frames]:
         sources = {f.manifest["files"][group]: f.data[group] for f in folders if group in f.data}
         if sources:
             frame = pl.read_parquet(list(sources.values()))
-            if group == "rows" and _frames.LATE[0] not in frame.columns:  # Version 1.
-                frame = frame.with_columns(pl.lit(None, pl.Int32).alias(n) for n in _frames.LATE)
+            frame = _frames.upgraded_rows(frame) if group == "rows" else frame
             for name, own in _by_table(frame).items():
                 tables.setdefault(name, {})[group] = own
     return tables

@@ -10,6 +10,7 @@ import polars as pl
 
 from recviz.count import _summary as parts
 from recviz.count._estimates import from_all_rows
+from recviz.count._features import HISTOGRAMS
 from recviz.count._summary import FeatureSummary, RowLines, TableSummary, TableTotals, heat_shift
 
 Json = dict[str, Any]
@@ -21,6 +22,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     "rows": dict(
         **dict(row=_INT, count=_INT, eval_count=_INT, first_step=_STEP, last_step=_STEP),
         **dict(drift=_FLOAT, count_from=_STEP, drift_from=_STEP),
+        **dict(trained=pl.Boolean, raw_id=_INT),
     ),
     "drift": dict(step=_STEP, p50=_FLOAT, p90=_FLOAT, p99=_FLOAT, max=_FLOAT, exact=pl.Boolean),
     "heat": dict(step=_STEP, row=_INT, lookups=_INT),
@@ -50,10 +52,16 @@ _TOTALS = (
     "out_of_range",
     "padding",
 )
-_PLAIN = ("row_bytes", "trainable", "overflow_lookups", "effective_rank_share", "non_finite_rows")
+_PLAIN = (
+    "row_bytes",
+    "scored_lookups",
+    "trainable",
+    "overflow_lookups",
+    "effective_rank_share",
+    "non_finite_rows",
+)
 # Null in a file, and -1 in memory.
-LATE = ("count_from", "drift_from")
-_HISTOGRAMS = ("strides", "lengths", "distinct")
+OPTIONAL = ("count_from", "drift_from", "raw_id")
 
 
 def empty(group: str) -> pl.DataFrame:
@@ -62,7 +70,7 @@ def empty(group: str) -> pl.DataFrame:
 
 def _arrays(frame: pl.DataFrame) -> dict[str, np.ndarray]:
     arrays = {
-        column.name: column.fill_null(-1 if column.name in LATE else 0).to_numpy()
+        column.name: column.fill_null(-1 if column.name in OPTIONAL else 0).to_numpy()
         for column in frame.get_columns()
     }
     if "drift" in arrays:
@@ -83,6 +91,9 @@ def table_facts(table: TableSummary) -> Json:
         **{name: getattr(table, name) for name in (*_TOTALS, *_PLAIN)},
         "aliases": list(table.aliases),
         "shards": list(map(asdict, table.shards)),
+        "traits": asdict(table.traits),
+        "signs": asdict(table.signs),
+        "fields": list(map(asdict, table.fields)),
         "whole": table.complete,
         "row_sample": 0.5**table.halvings,
         "drift_sample": 0.5**table.drift_halvings,
@@ -96,8 +107,30 @@ def table_facts(table: TableSummary) -> Json:
 
 
 def upgraded(facts: Json) -> Json:
-    """Version 1 had no rows outside its samples, so every row with a drift was typical."""
-    return {"drift_sample": 1.0, "keeps_heavy": facts["row_sample"] == 1, **facts}
+    """Version 1 had no rows outside its samples. Before 3, all lookups in training mode trained."""
+    in_collection = ".embedding_bags." in f".{facts['name']}"
+    return {
+        **{"drift_sample": 1.0, "keeps_heavy": facts["row_sample"] == 1},
+        **{"scored_lookups": facts["eval_lookups"], "fields": [], "signs": None},
+        "traits": asdict(parts.Traits(takes="batch" if in_collection else "")),
+        **facts,
+    }
+
+
+def upgraded_rows(rows: pl.DataFrame) -> pl.DataFrame:
+    lacking = {name: pl.lit(None, SCHEMAS["rows"][name]) for name in OPTIONAL}
+    lacking["trained"] = pl.col("count") > 0
+    return rows.with_columns(**{name: own for name, own in lacking.items() if name not in rows})
+
+
+def _signs(facts: Json | None, lines: RowLines, drift: pl.DataFrame) -> parts.Signs:
+    if facts is not None:
+        values = tuple((step, tuple(own)) for step, own in facts["replica_values"])
+        return parts.Signs(**{**facts, "replica_values": values})
+    trained = lines.trained & lines.measured
+    if not trained.any() or (drift["max"] != 0).any():
+        return parts.Signs()
+    return parts.Signs(int(lines.last_step[trained].max() + 1 - lines.first_step[trained].min()))
 
 
 def _heat(cells: pl.DataFrame, steps: int, rows: int) -> np.ndarray:
@@ -131,10 +164,13 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
     history["halvings"] = history.pop("level")
     row_history = parts.RowHistory(**history)
     vectors, labels, dim = _arrays(frames["vectors"]), frames["labels"], facts["dim"]
+    own_fields = tuple(parts.Field(**field) for field in facts["fields"])
     summary = TableSummary(
         **vars(totals),
         **{name: facts[name] for name in _PLAIN},
-        **from_all_rows(totals, lines, row_history, facts["keeps_heavy"]),
+        **from_all_rows(totals, lines, row_history, own_fields, facts["keeps_heavy"]),
+        traits=parts.Traits(**facts["traits"]),
+        signs=_signs(facts["signs"], lines, frames["drift"]),
         steps=steps,
         heat=_heat(frames["heat"], steps, totals.rows),
         lookup_sample=parts.LookupSample(
@@ -164,13 +200,27 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
 
 def feature_facts(feature: FeatureSummary) -> Json:
     facts = {field.name: getattr(feature, field.name) for field in fields(feature)}
-    facts.update({name: [list(facts[name]), list(facts[name].values())] for name in _HISTOGRAMS})
-    return {**facts, "strays": list(map(asdict, feature.strays))}
+    facts.update({name: [list(facts[name]), list(facts[name].values())] for name in HISTOGRAMS})
+    uses = list(map(feature_facts, feature.uses))
+    return {**facts, "strays": list(map(asdict, feature.strays)), "uses": uses}
 
 
 def feature_summary(facts: Json) -> FeatureSummary:
-    rebuilt: Json = {name: dict(zip(*facts[name], strict=True)) for name in _HISTOGRAMS}
+    rebuilt: Json = {name: dict(zip(*facts[name], strict=True)) for name in HISTOGRAMS}
     strays = (parts.Strays(s["table"], s["count"], tuple(s["examples"])) for s in facts["strays"])
-    return FeatureSummary(
-        **{**facts, **rebuilt, "tables": tuple(facts["tables"]), "strays": tuple(strays)}
+    rebuilt.update(strays=tuple(strays), uses=tuple(map(feature_summary, facts.get("uses", ()))))
+    feature = FeatureSummary(**{**facts, **rebuilt, "tables": tuple(facts["tables"])})
+    batches = sum(feature.strides.values())
+    if "uses" in facts or sum(feature.distinct.values()) < batches:
+        return feature
+    # Before version 3, repeats among the bags with ids are known only if every batch was searched.
+    empty, distinct = (
+        feature.lengths.get(0, 0),
+        sum(n * times for n, times in feature.distinct.items()),
+    )
+    return replace(
+        feature,
+        filled_bags=feature.searched_bags - empty,
+        distinct_filled_bags=distinct - min(empty, batches),
+        takes_variable_batch=all(".embedding_bags." in f".{name}" for name in feature.tables),
     )

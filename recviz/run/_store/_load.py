@@ -72,6 +72,7 @@ def _saved(folder: Folder) -> Record:
         tuple(map(_frames.feature_summary, manifest["features"])),
         tuple(RankState(**rank) for rank in manifest["ranks"]),
         tuple(manifest["notes"]),
+        tuple(manifest.get("muted", ())),
     )
 
 
@@ -81,6 +82,7 @@ def _merged(folders: list[Folder], notes: list[str]) -> Record:
     present = [ranks[rank] for rank in manifests]
     steps = max(rank.steps for rank in present)
     in_step = all(rank.steps == steps or rank.status == "finished" for rank in present)
+    level = all(rank.steps == steps for rank in present)
     parts: dict[str, dict[int, _frames.Json]] = {}
     for rank, manifest in manifests.items():
         for facts in manifest["tables"]:
@@ -92,7 +94,7 @@ def _merged(folders: list[Folder], notes: list[str]) -> Record:
                 f"The ranks in {folders[0].path.parent} give {name!r} different shapes, so they "
                 "cannot be merged. Open one rank's folder instead."
             )
-        merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step)
+        merge = TableMerge(own, frames.get(name, {}), len(ranks), in_step, level)
         tables.append(_frames.table_of(*merge.result(steps), steps))
     said = dict.fromkeys(note for manifest in manifests.values() for note in manifest["notes"])
     own_notes = [note for note in said if not note.startswith(OPENINGS)]
@@ -112,4 +114,5 @@ def _merged(folders: list[Folder], notes: list[str]) -> Record:
         tuple(map(_frames.feature_summary, features)),
         ranks,
         (*_logs.rank_notes(ranks), *notes, *own_notes),
+        tuple(dict.fromkeys(kind for m in manifests.values() for kind in m.get("muted", ()))),
     )

@@ -15,10 +15,11 @@ import polars as pl
 
 from recviz.count._hashing import in_sample, in_trace
 from recviz.count._summary import FOLLOWED, HEAVY, TYPICAL, DriftPoint, drift_point, least
+from recviz.run._store import _merge_facts
 from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty, halvings
 
 _VECTORS = 100
-_SUMMED = ("lookups", "eval_lookups", "out_of_range", "padding")
+_SUMMED = ("lookups", "eval_lookups", "scored_lookups", "out_of_range", "padding")
 
 
 def _drifts(frame: pl.DataFrame) -> np.ndarray:
@@ -27,9 +28,11 @@ def _drifts(frame: pl.DataFrame) -> np.ndarray:
 
 class TableMerge:
     def __init__(
-        self, parts: Mapping[int, Json], frames: Frames, ranks: int, in_step: bool
+        self, parts: Mapping[int, Json], frames: Frames, ranks: int, in_step: bool, level: bool
     ) -> None:
-        """`parts` has each present rank's facts. `in_step` says that none is behind another."""
+        """`parts` has each present rank's facts. `in_step` says that none that is still
+        running is behind another, and `level` that all have had the same steps.
+        """
         self._any = first = next(iter(parts.values()))
         self._frames = frames
         self._parts = held = {rank: facts for rank, facts in parts.items() if facts["shards"]}
@@ -52,6 +55,7 @@ class TableMerge:
         present = len(parts) == ranks if self._replicated else sum(sizes.values()) == first["rows"]
         self._split = any(width < first["dim"] for width in self._width.values())
         self._shared = self._split or self._replicas > 1
+        self._level = level
         self._settled = present and (in_step or len(held) == 1)
         self._row_sample = min((facts["row_sample"] for facts in held.values()), default=1.0)
         self._drift_sample = min((facts["drift_sample"] for facts in held.values()), default=1.0)
@@ -133,6 +137,7 @@ class TableMerge:
         spans = {
             "first_step": pl.col("first_step").min(),
             **{name: pl.col(name).max() for name in ("last_step", "count_from", "drift_from")},
+            **{name: pl.col(name).max() for name in ("trained", "raw_id")},
         }
         rows = self._combined(rows, ["row"], ["count", "eval_count"], **spans).filter(looked_up)
         rows = rows if rows["row"].is_sorted() else rows.sort("row")
@@ -217,6 +222,14 @@ class TableMerge:
         hottest = known[least(-(known["count"] + known["eval_count"]).to_numpy(), _VECTORS)]
         return vectors.filter(pl.col("row").is_in(hottest["row"].to_list())).sort("row", "column")
 
+    def _vector_gap(self) -> float:
+        """How far apart the replicas' values of their hottest rows are, if read at one step."""
+        if self._replicas == 1 or not self._level:
+            return 0.0
+        values = self._frame("vectors").filter(pl.col("now").is_finite())
+        gaps = values.group_by("row", "column").agg(gap=pl.col("now").max() - pl.col("now").min())
+        return float(gaps["gap"].to_numpy().max(initial=0))
+
     def result(self, steps: int) -> tuple[Json, Frames]:
         rows, probes, held = self._rows(steps), self._probes(), list(self._parts.values())
         largest = {
@@ -232,6 +245,9 @@ class TableMerge:
             **(held[0] if held else self._any),
             **{name: sum(self._of(name)) for name in _SUMMED},
             **largest,
+            **_merge_facts.merged(
+                held or [self._any], [self._parts[r] for r in self._counted], self._vector_gap()
+            ),
             "shards": [shard for facts in held for shard in facts["shards"]],
             "overflow_lookups": sum(self._of("overflow_lookups")) if overflows else None,
             "non_finite_rows": non_finite,

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from recviz.count._summary import DriftPoint, RowLines, TableSummary, heat_shift
-from recviz.run._store._frames import LATE, SCHEMAS
+from recviz.run._store._frames import OPTIONAL, SCHEMAS
 
 Columns = Mapping[str, Any]
 
@@ -64,7 +64,11 @@ def encode(group: str, by_table: Mapping[str, Columns], rank: int | None) -> byt
         alias = str(kind).lower().replace("boolean", "bool")
         values, arrow = joined(name, object if name == "label" else alias), pa.type_for_alias(alias)
         nulls = (
-            values < 0 if name in LATE else ~joined("measured", bool) if name == "drift" else None
+            values == -1
+            if name in OPTIONAL
+            else ~joined("measured", bool)
+            if name == "drift"
+            else None
         )
         columns[name] = pa.array(values, arrow, mask=nulls, memory_pool=_POOL)
     if rank is not None:

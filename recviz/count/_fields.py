@@ -1,0 +1,111 @@
+"""One table that serves many fields, each from its own range of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from recviz.count._summary import Field, RowLines
+
+# A live summary's fields are judged from up to this many rows, besides the heavy ones.
+FIELD_ROWS = 1 << 16
+_MOST_COLUMNS = 1024
+# After this many examples, columns do not keep apart by chance; and after this many, ones that
+# have read a single row each are positions, not fields.
+_LEAST_EXAMPLES, _ENOUGH_EXAMPLES = 16, 4096
+_NOTHING = np.iinfo(np.int64).max
+
+
+class FieldCounts:
+    """The lookups of each `given` field, or else of each column of the table's input.
+
+    Columns whose ranges of rows overlap are one field. Once no fields are left, it `is_over`.
+    """
+
+    def __init__(self, rows: int, first_row: int, given: Mapping[str, int] | None) -> None:
+        self._rows, self._first_row, self._names = rows, first_row, list(given or ())
+        sizes = np.array(list((given or {}).values()), np.int64)
+        # The least and greatest row of each field or column; its lookups, and the scored ones.
+        self._low, self._high = sizes.cumsum() - sizes, sizes.cumsum() - 1
+        self._counts = np.zeros((2, len(sizes)), np.int64)
+        self._examples = 0
+        self.is_over = False
+
+    def add(self, ids: np.ndarray, columns: int, padding: int, scored: bool) -> None:
+        """`columns` is 0 if the bags are not equally long."""
+        if not len(self._low):
+            if not 2 <= columns <= _MOST_COLUMNS:
+                self.is_over = True
+                return
+            self._low, self._high = np.full(columns, _NOTHING), np.full(columns, -1)
+            self._counts = np.zeros((2, columns), np.int64)
+        rows = ids + self._first_row
+        real = (ids >= 0) & (rows < self._rows) & (ids != padding)
+        if not self._names and columns == len(self._low):
+            added = self._by_column(rows.reshape(-1, columns), real.reshape(-1, columns))
+        else:
+            order = self._low.argsort()
+            which = np.searchsorted(self._low[order], rows[real], side="right") - 1
+            added = np.bincount(order[which.clip(min=0)], minlength=len(order))
+        self._counts[: 1 + scored] += added
+
+    def _by_column(self, rows: np.ndarray, real: np.ndarray) -> np.ndarray:
+        self._low = np.minimum(self._low, rows.min(axis=0, where=real, initial=_NOTHING))
+        self._high = np.maximum(self._high, rows.max(axis=0, where=real, initial=-1))
+        self._examples += len(rows)
+        order, starts = self._groups()
+        merged = len(starts) < 2 and len(order) == len(self._low)
+        self.is_over = merged or (self._examples >= _ENOUGH_EXAMPLES and not self._has_fields())
+        return np.asarray(real.sum(axis=0))
+
+    def _groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns that have read a row, by their least, and where each field starts in them."""
+        order = self._low.argsort(kind="stable")[: np.count_nonzero(self._high >= 0)]
+        reach = np.append(-1, np.maximum.accumulate(self._high[order]))
+        return order, np.flatnonzero(self._low[order] > reach[:-1])
+
+    def _has_fields(self) -> bool:
+        order, starts = self._groups()
+        if len(starts) < 2 or self._examples < _LEAST_EXAMPLES:
+            return False
+        varied = np.maximum.reduceat(self._high[order], starts) > self._low[order][starts]
+        return bool(varied.sum() >= 2)
+
+    def fields(self) -> tuple[Field, ...]:
+        """A found field starts at the least row that it has read, and the first one at 0."""
+        if self.is_over or not (self._names or self._has_fields()):
+            return ()
+        order, starts = self._groups()
+        names = self._names or [_name(sorted(own)) for own in np.split(order, starts[1:])]
+        lookups, scored = np.add.reduceat(self._counts[:, order], starts, axis=1).tolist()
+        firsts = [0, *self._low[order][starts][1:].tolist()]
+        sizes = np.diff([*firsts, self._rows]).tolist()
+        return tuple(map(Field, names, firsts, sizes, lookups, scored))
+
+
+def _name(columns: list[int]) -> str:
+    if len(columns) == 1:
+        return f"column {columns[0]}"
+    if columns[-1] - columns[0] == len(columns) - 1:
+        return f"columns {columns[0]}–{columns[-1]}"
+    return f"columns {', '.join(map(str, columns[:3]))}{'…' * (len(columns) > 3)}"
+
+
+def field_of(fields: tuple[Field, ...], rows: np.ndarray) -> np.ndarray:
+    """The index of each row's field."""
+    return np.searchsorted([field.first_row for field in fields], rows, side="right") - 1
+
+
+def with_rows(fields: tuple[Field, ...], lines: RowLines, weights: np.ndarray) -> tuple[Field, ...]:
+    """With `touched` and `untrained`, from lines that each stand for `weights` rows."""
+    which, cold = field_of(fields, lines.row), ~lines.trained & (lines.count_from < 0)
+    touched, untrained = (
+        np.bincount(which, values * weights, len(fields)).astype(np.int64).tolist()
+        for values in (lines.lookups > 0, lines.lookups * cold)
+    )
+    return tuple(
+        replace(field, touched=min(rows, field.rows), untrained=min(lookups, field.scored))
+        for field, rows, lookups in zip(fields, touched, untrained, strict=True)
+    )

@@ -1,0 +1,222 @@
+"""Watches the torch functions that a model calls, for reads that pass its tables' modules by."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recviz.model._adapters._base import Found, Matrix, Table
+from recviz.model._adapters._torch import FunctionSource
+from recviz.model._direct import DirectReads, plain_weights
+from recviz.model._hooks import Callers, EagerHook, LookupHook, Mode, never_compiled_alone
+from recviz.model._wiring import Wiring
+
+_OURS = str(Path(__file__).parents[1] / "_").removesuffix("_")
+# The frame that `torch.compile` puts around what it runs.
+_COMPILED = "compile_wrapper"
+_LOOKUPS = (functional.embedding, functional.embedding_bag)
+_INDEXING = (Tensor.__getitem__, Tensor.index_select, torch.index_select)
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "t")
+# These take no values from a tensor, or take them from their first argument alone.
+_FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+# A matrix with fewer rows is not worth a note.
+_LARGE = 1000
+
+
+class _Watch(Mode):
+    def __init__(self, operations: Operations) -> None:
+        super().__init__()
+        # A thread's stack of modes must not keep a model alive.
+        self._operations = weakref.ref(operations)
+
+    @never_compiled_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_dynamo_compiling() and (operations := self._operations()):
+            operations.saw(func, args, kwargs or {}, result)
+        return result
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_compiled() -> bool:
+    return any(frame.f_code.co_name == _COMPILED for frame in _frames())
+
+
+class Operations:
+    """Each of the model's own modules is watched in its 1st, 16th, 256th… call of each kind.
+
+    With `counted`, lookups by function are counted as well, and so all operations are watched.
+    """
+
+    def __init__(
+        self,
+        found: Found,
+        reads: DirectReads,
+        wiring: Wiring,
+        say: Callable[[str], None] | None = None,
+        counted: Callable[[FunctionSource, Any], None] | None = None,
+    ) -> None:
+        """`say` takes notes, and `counted(source, result)` what a counted function returned."""
+        self._found, self._reads, self._say, self._counted = found, reads, say, counted
+        self._mode, self._callers, self._fail = _Watch(self), Callers(), wiring.fail
+        self._find_weights()
+        self._hooks = {
+            source.tables[0]: (source, LookupHook(source, wiring.receiver, None))
+            for source in found.sources
+            if isinstance(source, FunctionSource)
+        }
+        # Aliases of weights, such as `.data`, for as long as the watched call lasts.
+        self._views: dict[int, tuple[Table, Tensor]] = {}
+        self._calls: dict[tuple[int, bool, bool], int] = {}
+        self._watched: dict[int, nn.Module] = {}
+        large = (m for m in self._others.values() if len(m.values) >= _LARGE)
+        self._is_on = bool(
+            self._tables or (say and any(type(m.module) is not nn.Linear for m in large))
+        )
+        for module in found.readers if self._is_on else ():
+            hooks = (
+                EagerHook(partial(act, module), self._fail) for act in (self._enter, self._leave)
+            )
+            wiring.around(module, *hooks)
+        wiring.undo.append(self._close)
+        # Whoever pushed a mode before this one would pop this one in its place.
+        self._lasts = bool(counted) and not torch._C._len_torch_function_stack()
+        self._thread = get_ident()
+        if self._lasts:
+            self._mode.push()
+
+    def _find_weights(self) -> None:
+        """By their ids, which must be checked: a weight may have been replaced and freed."""
+        found = self._found
+        self._tables = {id(weight): table for table, weight in plain_weights(found.tables).items()}
+        others = (m for m in found.matrices if m.values is not None)
+        self._others = {id(m.values): m for m in others if id(m.values) not in found.owners}
+
+    def _enter(self, module: nn.Module, _: object) -> None:
+        if self._watched.get(thread := get_ident()) is not None:
+            if self._callers.has_this_thread():
+                return
+            self._stop()  # It was interrupted.
+        kind = id(module), module.training, torch.is_grad_enabled()
+        calls = self._calls[kind] = self._calls.get(kind, 0) + 1
+        is_due = not calls & (calls - 1) and calls.bit_length() % 4 == 1
+        # Attention has a quicker path for evaluation, with other results, that any mode bars.
+        is_barred = self._found.is_compiled or (self._found.attends and not module.training)
+        if not self._counted and (is_barred or not is_due):
+            return
+        if _is_compiled():
+            if self._counted and self._say:
+                self._say("`functional=True` does not count the lookups in compiled code.")
+            return
+        if is_due:
+            self._find_weights()
+        self._watched[thread] = module
+        self._callers.enter()
+        self._mode.push()
+
+    def _leave(self, module: nn.Module, _: object) -> None:
+        if self._watched and self._watched.get(get_ident()) is module:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._watched.pop(get_ident(), None)
+        self._callers.leave()
+        self._views.clear()
+        if not (self._lasts and get_ident() == self._thread):
+            self._mode.remove()
+
+    def _close(self) -> None:
+        self._is_on = self._lasts = False
+        self._stop()
+
+    def saw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if not self._is_on or not isinstance(result, (Tensor, tuple)) or type(result) is torch.Size:
+            return
+        try:
+            for place, given in enumerate((*args, *kwargs.values())):
+                for value in given[:1024] if type(given) in (list, tuple) else (given,):
+                    key = id(value)
+                    if (table := self._tables.get(key)) and table.parameter() is value:
+                        self._read(table, place, func, args, kwargs, result)
+                    elif key in self._views:
+                        self._read(self._views[key][0], place, func, args, kwargs, result)
+                    elif (matrix := self._others.get(key)) and matrix.values is value:
+                        self._mention(matrix, func in _LOOKUPS or _picks_rows(func, args))
+        except Exception as error:
+            self._is_on = False
+            self._fail(error)
+
+    def _read(self, table: Table, place: int, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        is_lookup = func in _LOOKUPS or (not place and _picks_rows(func, args))
+        if (not is_lookup and (table.read_directly or not self._watched)) or not isinstance(
+            out[0] if isinstance(out, tuple) and out else out, Tensor
+        ):
+            return
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        inside, past_ours = False, False
+        for frame in _frames():
+            code = frame.f_code
+            if code.co_name == "_call_impl":
+                inside |= self._found.owners.get(id(frame.f_locals["self"])) is table
+            elif past_ours and code.co_name != "__torch_function__" and _is_not_the_models(code):
+                return
+            past_ours |= code.co_name == "__torch_function__"
+        if inside and name not in _PRODUCTS:  # Its module may scale or mask it before a lookup.
+            return
+        if is_lookup and table in self._hooks and self._counted:
+            source, hook = self._hooks[table]
+            hook.run(source.read_function, func, args, kwargs)
+            self._counted(source, out)
+        elif name in ("data", "detach"):
+            self._views[id(out)] = table, out
+        elif self._callers.has_this_thread() and _takes_values(name, place):
+            if table.hidden:
+                table.read_directly = True
+            else:
+                self._reads.found(table)
+
+    def _mention(self, matrix: Matrix, is_lookup: bool) -> None:
+        is_large = len(matrix.values) >= _LARGE and isinstance(matrix.values, nn.Parameter)
+        if self._say and is_lookup and is_large:
+            rows, dim = matrix.values.shape
+            mend = "Hold it in an nn.Embedding" if self._counted else "Pass `functional=True`"
+            self._say(
+                f"{matrix.name!r}, of {rows:,} × {dim:,}, is read by id but is not an embedding "
+                f"module's, so it is not tracked. {mend} to count its lookups."
+            )
+
+
+def _is_not_the_models(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS) or code.co_name == _COMPILED
+
+
+def _picks_rows(func: Any, args: Any) -> bool:
+    if func not in _INDEXING or len(args) < 2:
+        return False
+    if func is not Tensor.__getitem__:
+        return bool(args[1] == 0)
+    index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+    return isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
+
+
+def _takes_values(name: str, place: int) -> bool:
+    writes = name.endswith("_") and not name.endswith("__") and not place
+    shapes = name.startswith("new") or name.endswith("_like") or (name in _FROM_FIRST and place)
+    return not (writes or shapes or name == "grad")
