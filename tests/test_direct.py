@@ -5,6 +5,7 @@ import gc
 import warnings
 import weakref
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import torch
@@ -45,7 +46,8 @@ class Scorer(nn.Module):
     def loss(self, ids):
         return (self.read(self, self.user(ids % 50), ids) / 16).sigmoid().square().mean()
 
-    forward = loss
+    def forward(self, ids):
+        return self.loss(ids)
 
 
 class Tied(nn.Module):
@@ -116,19 +118,55 @@ def test_direct_reads_are_found_and_change_nothing(name, through):
     )
 
 
+@pytest.mark.parametrize("through", ["__call__", "loss"])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_scoring_against_all_items_in_evaluation_alone(frozen):
+def test_scoring_against_all_items_in_evaluation_alone(frozen, through):
     def read(model, user, ids):
         return user @ (model.item(ids) if model.training else model.item.weight.detach()).T
 
     model = Scorer(read)
     model.item.requires_grad_(not frozen)
     with recviz.track(model) as tracker:
-        train(model, model.parameters(), 20)
+        train(getattr(model, through), model.parameters(), 20)
         assert direct(tracker.snapshot()) == []
         with torch.no_grad():
-            model.eval()(torch.arange(5))
+            getattr(model.eval(), through)(torch.arange(5))
+        assert not torch._C._len_torch_function_stack()
     assert direct(tracker.snapshot()) == ["item"]
+
+
+def test_writing_to_a_weight_is_no_read():
+    def read(model, user, ids):
+        with torch.no_grad():
+            model.item.weight[0].zero_()
+            model.item.weight.data.clamp_(-9, 9)[1] = 0
+        return user @ model.item(ids).T
+
+    with recviz.track(model := Scorer(read)) as tracker:
+        train(model, model.parameters())
+    assert direct(tracker.snapshot()) == []
+
+
+def test_an_optimizer_in_one_of_the_models_methods_is_no_reader():
+    class Fitted(Scorer):
+        def fit(self):
+            optimizer = torch.optim.Adam(self.parameters(), weight_decay=0.1)
+            for ids in batches(20):
+                self.loss(ids).backward()
+                optimizer.step()
+
+    with recviz.track(model := Fitted(READS["lookup"][1])) as tracker:
+        model.fit()
+        assert not torch._C._len_torch_function_stack()
+    assert direct(tracker.snapshot()) == []
+
+
+def test_a_method_that_raises_leaves_no_mode():
+    model = Scorer(lambda model, user, ids: 1 / 0)
+    with recviz.track(model), recviz.ModelDeltaTracker(model):
+        with suppress(ZeroDivisionError):
+            model.loss(torch.arange(5))
+        assert not torch._C._len_torch_function_stack()
 
 
 def test_attaching_between_a_lookup_and_its_backward_pass_is_no_direct_read():

@@ -50,10 +50,12 @@ def grave(run):
     return run.findings().filter(run.findings()["severity"] != "info")["kind"].to_list()
 
 
-@pytest.mark.parametrize("how", ["one", "four", "mixed"])
+@pytest.mark.parametrize("how", ["one", "four", "mixed", "frozen"])
 def test_positives_and_negatives_are_one_step(how):
     model = Pairwise()
     loss = {"one": model.loss, "four": partial(model.loss, negatives=4), "mixed": model.mixed_loss}
+    loss["frozen"] = lambda ids: ((model.item(ids) - model.item(ids + 100)) * model.user(ids)).sum()
+    model.item.requires_grad_(how != "frozen")
     with recviz.track(model) as tracker:
         fit(torch.optim.Adagrad(model.parameters()), loss[how], 30)
     run = tracker.snapshot()

@@ -7,7 +7,7 @@ import { records } from "./frame.js";
 import { createList } from "./list.js";
 import { createRowList, lateRemark } from "./rowlist.js";
 
-const touchedShare = (field) => field.touched / field.rows;
+const usedShare = (field) => field.touched / field.rows;
 
 const FIELD_COLUMNS = [
   { title: "Field", words: true, text: (field) => field.name },
@@ -15,9 +15,9 @@ const FIELD_COLUMNS = [
   { title: "Rows", value: (field) => field.rows, text: (field) => whole(field.rows) },
   {
     title: "Touched",
-    value: touchedShare,
-    bar: touchedShare,
-    text: (field) => about(field.exact, percent(touchedShare(field))),
+    value: usedShare,
+    bar: usedShare,
+    text: (field) => about(field.exact, percent(usedShare(field))),
   },
   { title: "Lookups", value: (field) => field.lookups, text: (field) => whole(field.lookups) },
   {

@@ -26,7 +26,8 @@ const TABLE_COLUMNS = [
     help: "The share of rows looked up at least once",
     value: touchedShare,
     bar: touchedShare,
-    text: (table) => about(table.exact, percent(touchedShare(table))),
+    text: (table) =>
+      (table.direct ? "read directly · " : "") + about(table.exact, percent(touchedShare(table))),
     tip: (table) => about(table.exact, `${whole(table.touched)} rows`),
   },
   {

@@ -12,7 +12,14 @@ export const lateRemark = (lines) =>
 
 export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
-  { title: "Id", help: "The id that has this row", when: (line) => line.rawId, text: (line) => line.rawId ?? "" },
+  {
+    title: "Id",
+    help: "The id that has this row",
+    when: (line) => line.rawId,
+    value: (line) => Number(line.rawId ?? -1),
+    text: (line) => line.rawId ?? "",
+  },
+  { title: "Field", words: true, when: (line) => line.field, text: (line) => line.field ?? "" },
   { title: "Label", words: true, when: (line) => line.label, text: (line) => line.label ?? "" },
   {
     title: "Lookups",

@@ -102,7 +102,7 @@ def _read(given: Any, table: Table, memory: int) -> Labels:
     if len(outside):
         raise ValueError(
             f"{what} name row {outside[0]:,}, but the table's rows are 0 to {table.rows - 1:,}. "
-            "Key them by the ids that the model is given."
+            "Key them by the ids that the model is given, after any hashing outside its module."
         )
     rows = rows.astype(np.int64)
     order = np.argsort(rows, kind="stable")

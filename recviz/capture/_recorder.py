@@ -50,6 +50,7 @@ class Recorder:
         watched = read_watched(options.watch, tables, labels, memory)
         self._labels = labels
         self._clock = Passes(options.manual_steps or options.optimizer is not None)
+        self._clock.may_learn = any(each.requires_grad for each in model.parameters())
         self._new_state = partial(State, found, memory, labels, watched, fields, self._clock)
         self._state: State | None = self._new_state()
         self._rank, self._ranks = self._state.rank
@@ -134,6 +135,7 @@ class Recorder:
                 if clock.is_over_for(source):
                     clock.begin(whole=self._is_bare)
                     self._between_calls()
+                    self._operations.part_called(call.training)
                 now = clock.add(source, call.training)
             if source in self._reads.ids:
                 self._reads.note(source, call)

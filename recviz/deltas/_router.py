@@ -132,6 +132,8 @@ class Router:
     def lookup(self, source: Source, call: Call) -> None:
         if self._children.is_child and torch.is_grad_enabled():
             self._children.note(source)
+        if not self._clock.callers.frames:
+            self._operations.part_called(call.training)
         if source in self._reads.ids:
             self._reads.note(source, call)
         with self.lock, bookkeeping():

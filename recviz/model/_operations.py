@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from threading import get_ident
 from types import CodeType, FrameType
@@ -31,6 +33,8 @@ _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "t")
 _FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 # A matrix with fewer rows is not worth a note.
 _LARGE = 1000
+# How many frames up from a lookup the model's method may be.
+_DEPTH = 32
 
 
 class _Watch(Mode):
@@ -47,8 +51,34 @@ class _Watch(Mode):
         return result
 
 
+class _AtReturn:
+    """As a frame's trace function it is never called, and is freed when the frame returns."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self, *event: object) -> None:
+        """In case a debugger starts."""
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def _methods(modules: Iterable[nn.Module]) -> set[CodeType]:
+    """Those that are not torch's, nor a `forward`, such as `calculate_loss`."""
+    kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    own = (vars(kind) for kind in kinds if not kind.__module__.startswith("torch."))
+    functions = (f for names in own for name, f in names.items() if name != "forward")
+    return {
+        inspect.unwrap(f).__code__
+        for f in functions
+        if inspect.isfunction(f) and inspect.isfunction(inspect.unwrap(f))
+    }
+
+
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    """Above the caller's own, which would keep itself and all of these alive by naming itself."""
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -60,6 +90,8 @@ def _is_compiled() -> bool:
 
 class Operations:
     """Each of the model's own modules is watched in its 1st, 16th, 256th… call of each kind.
+
+    So is the rest of any other method of theirs that makes a lookup.
 
     With `counted`, lookups by function are counted as well, and so all operations are watched.
     """
@@ -84,7 +116,7 @@ class Operations:
         # Aliases of weights, such as `.data`, for as long as the watched call lasts.
         self._views: dict[int, tuple[Table, Tensor]] = {}
         self._calls: dict[tuple[int, bool, bool], int] = {}
-        self._watched: dict[int, nn.Module] = {}
+        self._watched: dict[int, object] = {}
         large = (m for m in self._others.values() if len(m.values) >= _LARGE)
         self._is_on = bool(
             self._tables or (say and any(type(m.module) is not nn.Linear for m in large))
@@ -94,12 +126,14 @@ class Operations:
                 EagerHook(partial(act, module), self._fail) for act in (self._enter, self._leave)
             )
             wiring.around(module, *hooks)
+        self._methods = _methods(found.readers) if self._is_on else set()
         wiring.undo.append(self._close)
         # Whoever pushed a mode before this one would pop this one in its place.
         self._lasts = bool(counted) and not torch._C._len_torch_function_stack()
         self._thread = get_ident()
         if self._lasts:
             self._mode.push()
+            weakref.finalize(self, self._mode.remove)
 
     def _find_weights(self) -> None:
         """By their ids, which must be checked: a weight may have been replaced and freed."""
@@ -109,29 +143,51 @@ class Operations:
         self._others = {id(m.values): m for m in others if id(m.values) not in found.owners}
 
     def _enter(self, module: nn.Module, _: object) -> None:
+        if self._begin(module, module.training):
+            self._callers.enter()
+
+    def part_called(self, training: bool) -> None:
+        """A table's module was called, and not by a call of the model."""
+        if not self._methods:
+            return
+        inside = list(
+            filter(lambda frame: frame.f_code in self._methods, islice(_frames(), _DEPTH))
+        )
+        depth = torch._C._len_torch_function_stack()
+        # Whoever pushed a mode before this one would pop this one in its place.
+        is_free = all(isinstance(torch._C._get_function_stack_at(at), Mode) for at in range(depth))
+        if not (inside and is_free):
+            return
+        frame, earlier = inside[-1], inside[-1].f_trace
+        if isinstance(earlier, (_AtReturn, type(None))) and self._begin(frame.f_code, training):
+            self._callers.frames[get_ident()] = None
+            frame.f_trace = _AtReturn(partial(self._leave, frame.f_code, earlier))
+
+    def _begin(self, subject: object, training: bool) -> bool:
+        """Start to watch a call of this module or method, if one is due."""
         if self._watched.get(thread := get_ident()) is not None:
             if self._callers.has_this_thread():
-                return
+                return False
             self._stop()  # It was interrupted.
-        kind = id(module), module.training, torch.is_grad_enabled()
+        kind = id(subject), training, torch.is_grad_enabled()
         calls = self._calls[kind] = self._calls.get(kind, 0) + 1
         is_due = not calls & (calls - 1) and calls.bit_length() % 4 == 1
         # Attention has a quicker path for evaluation, with other results, that any mode bars.
-        is_barred = self._found.is_compiled or (self._found.attends and not module.training)
+        is_barred = self._found.is_compiled or (self._found.attends and not training)
         if not self._counted and (is_barred or not is_due):
-            return
+            return False
         if _is_compiled():
             if self._counted and self._say:
                 self._say("`functional=True` does not count the lookups in compiled code.")
-            return
+            return False
         if is_due:
             self._find_weights()
-        self._watched[thread] = module
-        self._callers.enter()
+        self._watched[thread] = subject
         self._mode.push()
+        return True
 
-    def _leave(self, module: nn.Module, _: object) -> None:
-        if self._watched and self._watched.get(get_ident()) is module:
+    def _leave(self, subject: object, _: object) -> None:
+        if self._watched and self._watched.get(get_ident()) is subject:
             self._stop()
 
     def _stop(self) -> None:
@@ -143,9 +199,12 @@ class Operations:
 
     def _close(self) -> None:
         self._is_on = self._lasts = False
+        self._methods.clear()
         self._stop()
 
     def saw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            self._callers.leave()  # A method may hold the whole loop, and optimizers read weights.
         if not self._is_on or not isinstance(result, (Tensor, tuple)) or type(result) is torch.Size:
             return
         try:
@@ -163,7 +222,9 @@ class Operations:
             self._fail(error)
 
     def _read(self, table: Table, place: int, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        is_lookup = func in _LOOKUPS or (not place and _picks_rows(func, args))
+        is_lookup = func in _LOOKUPS or (
+            not place and _picks_rows(func, args) and args[0].dim() == 2
+        )
         if (not is_lookup and (table.read_directly or not self._watched)) or not isinstance(
             out[0] if isinstance(out, tuple) and out else out, Tensor
         ):
@@ -184,7 +245,9 @@ class Operations:
             source, hook = self._hooks[table]
             hook.run(source.read_function, func, args, kwargs)
             self._counted(source, out)
-        elif name in ("data", "detach"):
+        elif name in ("data", "detach") or (
+            name == "__getitem__" and out.dim() < 2 and out._is_view()
+        ):
             self._views[id(out)] = table, out
         elif self._callers.has_this_thread() and _takes_values(name, place):
             if table.hidden:

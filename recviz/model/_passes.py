@@ -16,6 +16,8 @@ from recviz.model._guard import has_gradients
 _PATIENCE = 0.25
 # Passes that may wait for one backward pass.
 _MOST_JOINED = 512
+# Passes within which a first optimizer step is expected, where no backward pass can be seen.
+_FIRST_STEP = 8
 
 
 class _Graph:
@@ -81,6 +83,9 @@ class Passes(Clock):
     If none comes, they were steps of their own after all, and are numbered again.
     """
 
+    # Whether the model has any parameter for an optimizer.
+    may_learn = False
+
     def restart(self) -> None:
         super().restart()
         # The passes of this step. Any but the last still waited for a backward pass when it ended.
@@ -137,7 +142,8 @@ class Passes(Clock):
                 self._split()
 
     def _waits(self, earlier: ModelPass) -> bool:
-        return earlier.is_alive or (earlier.is_blind and self.accumulation > 0)
+        optimizes = self.accumulation > 0 or (self.may_learn and self.begun <= _FIRST_STEP)
+        return earlier.is_alive or (earlier.is_blind and optimizes)
 
     def _settle(self, for_good: bool) -> None:
         joined = self._joined

@@ -25,7 +25,7 @@ SKY, PINK = "#56b4e9", "#cc79a7"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK)
 QUANTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile", "max": "max"}
 
-_FIELD_TICKS = 27
+_FIELD_TICKS = 20
 _DRIFT_AXIS = {"title": {"text": "Drift (L2 distance)"}, "rangemode": "tozero"}
 _LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 

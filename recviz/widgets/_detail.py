@@ -9,7 +9,7 @@ import numpy as np
 
 from recviz._names import clipped
 from recviz.count._estimates import most_moved, some_typical
-from recviz.count._fields import FIELD_ROWS
+from recviz.count._fields import FIELD_ROWS, field_of
 from recviz.count._summary import FOLLOWED, NO_ID, FeatureSummary, RowLines, ShardLoad, TableSummary
 from recviz.plots import _bins
 from recviz.plots._charts import band_data, cache_data, field_layout
@@ -45,6 +45,9 @@ def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH
     }
     if table.traits.remapped:  # As text, since JavaScript would round a large one.
         columns["rawId"] = [None if raw == NO_ID else str(raw) for raw in lines.raw_id.tolist()]
+    if table.fields:
+        own = field_of(table.fields, lines.row).tolist()
+        columns["field"] = [clipped(table.fields[at].name, label_length) for at in own]
     if table.labels:
         labels = table.labels.of(lines.row)
         columns["label"] = [label and clipped(label, label_length) for label in labels]

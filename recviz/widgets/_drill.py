@@ -108,6 +108,7 @@ def _columns(frame: pl.DataFrame) -> Json:
         **{key: frame[name].to_list() for key, name in names.items()},
         "lookups": (frame["count"] + frame["eval_count"]).to_list(),
         "drift": list(map(_content.number, frame["drift"])),
+        **({"rawId": frame["raw_id"].cast(pl.String).to_list()} if "raw_id" in frame else {}),
         "label": [label and clipped(label, _LABEL_LENGTH) for label in frame["label"]],
     }
 
