@@ -19,7 +19,8 @@ from recviz.capture._state import Readings, State
 from recviz.capture._tracked import Seen, TrackedTable
 from recviz.count._batches import Pass
 from recviz.model import Call, Notes, Source, Table, Unseen, _fork, discover, outdated, unwrap
-from recviz.model._adapters._torch import FunctionSource, PlainSource
+from recviz.model._adapters._functions import FunctionSource
+from recviz.model._adapters._torch import PlainSource
 from recviz.model._direct import DirectReads
 from recviz.model._hooks import Hook
 from recviz.model._operations import Operations
@@ -89,7 +90,7 @@ class Recorder:
             wiring.bracket(root, self._enter, clock.callers.leave)
         for source in hooked:
             if source.counts_rows and any(table.trains for table in source.tables):
-                wiring.after(source.module, partial(self._follow, source))
+                wiring.after_lookup(source, clock.unfollowed, clock.follow)
         for module, tables in found.holders().items():
             wiring.on_load(
                 module, partial(self._loading.update, dict.fromkeys(tables)), self._loaded
@@ -100,7 +101,7 @@ class Recorder:
             self._reads,
             wiring,
             self._notes.add,
-            self._follow if options.functional else None,
+            clock.follow if options.functional else None,
         )
         self._optimizers = Optimizers(root, found.tables, clock, self._idle_step, wiring.fail)
         wiring.undo += [self._reads.remove, self._optimizers.close]
@@ -129,25 +130,18 @@ class Recorder:
             if self._children.is_child:
                 self._children.note(source)
             if source.runs_ahead and not clock.manual:
-                now = Pass()
-                now.step = clock.step_ahead(source)
+                now = Pass(clock.step_ahead(source))
             else:
                 if clock.is_over_for(source):
                     clock.begin(whole=self._is_bare)
                     self._between_calls()
-                    self._operations.part_called(call.training)
+                    if not self._is_bare:
+                        self._operations.part_called(call.training)
                 now = clock.add(source, call.training)
             if source in self._reads.ids:
                 self._reads.note(source, call)
             self._state.record(source, call, now)
             self.version += 1
-
-    def _follow(self, source: Source, output: Any) -> None:
-        clock = self._clock
-        if (now := clock.now) and now.has_gradients and source in clock.ran:
-            for values in source.outputs(output):
-                if (node := getattr(values, "grad_fn", None)) is not None:
-                    now.follow(node)
 
     def _loaded(self) -> None:
         with self._lock:

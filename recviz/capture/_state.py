@@ -15,6 +15,7 @@ from recviz._names import listing
 from recviz._repeat import Repeater, is_repeater
 from recviz.capture._budget import Budget
 from recviz.capture._buffer import Block, IdBuffer
+from recviz.capture._routing import Routed, Routing
 from recviz.capture._starts import Starts
 from recviz.capture._table_starts import TableStarts, read_together, stored_bytes
 from recviz.capture._tracked import Choice, Seen, TrackedTable, row_bytes
@@ -24,14 +25,11 @@ from recviz.count._batches import (
     SEARCH_PERIOD,
     SEARCHED,
     Batches,
-    Layout,
     Pass,
 )
 from recviz.count._counter import Counter
-from recviz.count._features import Features, Fed
 from recviz.count._summary import FeatureSummary, Labels, TableSummary
 from recviz.model import Call, Found, Notes, Source, Table, Unseen, bookkeeping, world
-from recviz.model._adapters._torch import PlainSource
 from recviz.model._passes import Passes
 from recviz.model._tensors import as_array
 from recviz.model._transfer import Transfer, follow
@@ -55,19 +53,6 @@ class Reading(NamedTuple):
     seen: Readings
     then: Callable[[Readings], None]
     transfer: Transfer
-
-
-class _Entrance:
-    """What a hook needs of one source."""
-
-    __slots__ = ("calls", "ids", "layouts", "on_device")
-
-    def __init__(self) -> None:
-        self.calls = self.ids = 0
-        # The most ids and bags of any call on an accelerator.
-        self.on_device = 0
-        # By a call's keys: where they go, and which tables want to see their ids.
-        self.layouts: dict[tuple[str, ...], tuple[Layout, list[tuple[int, TableStarts]]]] = {}
 
 
 class State:
@@ -121,28 +106,8 @@ class State:
                 tracked.complete = False
                 alike = listing(table.name for table in tables if table.miscounted == reason)
                 self.notes.add(f"The counts of {alike} are too low: {reason}.")
-        self._index = {table: index for index, table in enumerate(tables)}
-        fed = {
-            (source, name): {t.name: None if source.raw_ids else t.rows for t in tables}
-            for source in found.sources
-            if source.describes_features
-            for name, tables in source.features().items()
-        }
-        self._feature_index = {key: index for index, key in enumerate(fed)}
-        # One batch often goes to several modules, so all must take a variable one.
-        takers = [
-            s.takes_variable_batch
-            for s in found.sources
-            if s.describes_features or s.variable_batch_trap
-        ]
-        all_take = False not in takers
-        self._features = Features(
-            [
-                Fed(name, rows, all_take and bool(s.takes_variable_batch))
-                for (s, name), rows in fed.items()
-            ]
-        )
-        self._entrances = {source: _Entrance() for source in found.sources}
+        self._routing = Routing(found.sources, starts)
+        self._index, self._entrances = self._routing.index, self._routing.entrances
         self._buffer = IdBuffer(budget.buffer_bytes)
         # In `appended` ids: how far counting has come, and when the worker is next woken.
         self._counted, self._wake_at = 0, self._buffer.hand_over
@@ -168,7 +133,7 @@ class State:
             )
         if not (source.counts_rows or source.describes_features) or ids.is_meta:
             return
-        layout, starts = entrance.layouts.get(call.keys) or self._route(entrance, source, call.keys)
+        layout, starts = entrance.routed.get(call.keys) or self._route(source, call.keys)
         flags = 0 if call.training else EVALUATING
         if entrance.ids < _SEARCH_ALL_IDS:
             flags |= SEARCHED
@@ -193,38 +158,11 @@ class State:
                         self._do_next(wait=True)
             self.worker.wake()
 
-    def _route(
-        self, entrance: _Entrance, source: Source, keys: tuple[str, ...]
-    ) -> tuple[Layout, list[tuple[int, TableStarts]]]:
-        def padding(table: Table, first_row: int) -> int:
-            row = table.masked_row if source.padding is None else source.padding
-            return -1 if row is None or source.raw_ids or row < first_row else row - first_row
-
-        routes = source.routes(keys)
-        counted = [
-            (route.position, self._index[table], padding(table, table.first_row))
-            for route in (routes if source.counts_rows else ())
-            for table in route.tables
-        ]
-        described = [
-            (
-                r.position,
-                self._feature_index[source, r.feature],
-                max(padding(t, 0) for t in r.tables),
-            )
-            for r in (routes if source.describes_features else ())
-        ]
-        lines = (np.array(own, np.int64).reshape(-1, 3) for own in (counted, described))
-        axes = keys if isinstance(source, PlainSource) else None
-        layout = Layout(len(keys), axes, next(lines), next(lines), source)
+    def _route(self, source: Source, keys: tuple[str, ...]) -> Routed:
         for table in (table for table in source.tables if table.hidden):
             shown = [tracked for tracked in self.tables if not tracked.table.hidden]
             self.tables, table.hidden = [*shown, self._all[self._index[table]]], False
-        starts = ((position, self._all[index].starts) for position, index, _ in counted)
-        if len(entrance.layouts) > 64:  # Keys that change with every batch must not pile up.
-            entrance.layouts.clear()
-        entrance.layouts[keys] = layout, [(at, own) for at, own in starts if own.needs_ids]
-        return entrance.layouts[keys]
+        return self._routing.route(source, keys)
 
     def _keep_starts(self, starts: list[tuple[int, TableStarts]], call: Call) -> None:
         ids, edges = None, [0] * (len(call.keys) + 1)
@@ -376,13 +314,12 @@ class State:
                 fields.add(batches.ids[start:stop], int(columns[at]), padding, bool(scored))
                 self._with_fields[index] = not fields.is_over
         self._counter.count(batches.ids, pieces)
-        self._features.describe(batches)
+        self._routing.features.describe(batches)
         if self._counter.nbytes > before:
             self._starts.give_way()
 
     def features(self) -> tuple[FeatureSummary, ...]:
-        pairs = zip(self._feature_index, self._features.summaries(self.rank[0]), strict=True)
-        return tuple(own for (source, _), own in pairs if own.strides or not source.is_rare)
+        return self._routing.summaries(self.rank[0])
 
 
 def _local(table: Table, rows: np.ndarray) -> np.ndarray:

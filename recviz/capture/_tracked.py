@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recviz.capture._history import History, entries
+from recviz.capture._measures import count_non_finite, distances, effective_rank_share, point_of
 from recviz.capture._signs import Sight, SignWatch
 from recviz.capture._table_starts import BLOCK, TableStarts, floats
 from recviz.count import _histogram
@@ -21,7 +22,6 @@ from recviz.count._summary import (
     LEAST_HEAVY,
     TYPICAL,
     UNTOUCHED,
-    DriftPoint,
     Field,
     Labels,
     RowLines,
@@ -31,7 +31,6 @@ from recviz.count._summary import (
     TableTotals,
     Traits,
     Vectors,
-    drift_point,
 )
 from recviz.count._table import TableCounts, distinct
 from recviz.model import Table, Unreadable
@@ -83,25 +82,6 @@ def row_bytes(table: Table) -> int:
     except Unreadable:
         return 4 * table.dim
     return held * table.dim // max(columns, 1)
-
-
-def distances(now: np.ndarray, start: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        moved = now - start
-        return np.asarray(np.sqrt(np.einsum("ij,ij->i", moved, moved)))
-
-
-def _effective_rank_share(sample: np.ndarray) -> float | None:
-    """exp(entropy) of the normalised singular values, over the number of columns."""
-    columns = sample.shape[1]
-    wanted = min(max(8 * columns, 256), 2048)
-    sample = sample[:: max(1, len(sample) // wanted)][:wanted].astype(np.float64)
-    if not columns or len(sample) < 2 * columns or not np.isfinite(sample).all():
-        return None
-    # Not a matrix product, after which BLAS's threads would spin on the trainer's cores.
-    singular = np.sqrt(np.linalg.eigvalsh(np.einsum("ij,ik->jk", sample, sample)).clip(min=0))
-    shares = singular[singular > 0] / singular.sum()
-    return float(np.exp(-(shares * np.log(shares)).sum())) / columns if len(shares) else 0.0
 
 
 class TrackedTable:
@@ -277,7 +257,7 @@ class TrackedTable:
         # Nothing is known of the lookups of a row outside the sample.
         known = in_sample(self._spaced, counted.halvings)
         kept[-len(spaced) :] = (spaced["lookups"] == 0) & known
-        self._history.add(steps - 1, _point(lines, steps, counted.touched), made.compress(kept))
+        self._history.add(steps - 1, point_of(lines, steps, counted.touched), made.compress(kept))
 
     def summary(self, seen: Seen, steps: int) -> TableSummary:
         self.settle()
@@ -310,8 +290,8 @@ class TrackedTable:
             row_bytes=seen.row_bytes,
             trainable=seen.trainable,
             overflow_lookups=overflow,
-            non_finite_rows=_non_finite(lines, now, in_use),
-            effective_rank_share=None if now is None else _effective_rank_share(now[sample]),
+            non_finite_rows=count_non_finite(lines, now, in_use),
+            effective_rank_share=None if now is None else effective_rank_share(now[sample]),
             heat=counts.heat_until(steps),
             lookup_sample=counts.sampled_lookups(),
             reuse_trace=counts.reuse_trace.trace(),
@@ -321,7 +301,7 @@ class TrackedTable:
             vectors=self._vectors(seen.choice, now),
             lines=own,
             drift_halvings=halvings,
-            drift=self._history.points(_point(own, steps, counted.touched)),
+            drift=self._history.points(point_of(own, steps, counted.touched)),
             labels=self.labels_for(lines.row, lines.raw_id),
         )
 
@@ -343,7 +323,7 @@ class TrackedTable:
         lines, non_finite = self._read_lines(self.named(self.counts.all_lines()))
         touched = -1 if summary.halvings else summary.touched
         drift, halvings = (
-            self._history.points(_point(lines, summary.steps, touched)),
+            self._history.points(point_of(lines, summary.steps, touched)),
             self.drift_halvings,
         )
         signs = replace(summary.signs, began_broken=self._signs.began_broken)
@@ -378,19 +358,9 @@ class TrackedTable:
             values = self.starts.read(lines.row[span] - self.table.first_row)
             now = None if values is None else floats(as_array(values.cpu()))
             some = self._with_drift(lines[span], now, halvings)
-            non_finite += _non_finite(some, now, self.table.stores(some.row - self.table.first_row))
+            non_finite += count_non_finite(
+                some, now, self.table.stores(some.row - self.table.first_row)
+            )
             for name in names:
                 getattr(lines, name)[span] = getattr(some, name)
         return lines, non_finite
-
-
-def _point(lines: RowLines, steps: int, touched: int) -> DriftPoint | None:
-    sample, known = lines.drift[lines.typical], lines.measured & (lines.lookups > 0)
-    return drift_point(steps - 1, sample, lines.drift[known], len(sample) == touched)
-
-
-def _non_finite(lines: RowLines, now: np.ndarray | None, among: np.ndarray) -> int:
-    broken = ~np.isfinite(lines.drift)
-    if now is not None and not lines.measured.all():
-        broken |= ~np.isfinite(now).all(axis=1)
-    return int(np.count_nonzero(broken & among))

@@ -18,11 +18,13 @@ SEARCH_PERIOD = 17
 class Pass:
     """Calls that were made together. What became of them is known only a little later."""
 
-    step = 0
-    # Whether it goes on from the pass before, with no backward pass between.
-    joined = False
-    # Whether a backward pass or an optimizer followed.
-    reached = False
+    __slots__ = ("joined", "reached", "step")
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        # Whether it goes on from the pass before, with no backward pass between; and whether a
+        # backward pass or an optimizer followed.
+        self.joined = self.reached = False
 
     def may_train(self) -> bool:
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from threading import get_ident
 from types import FrameType
@@ -279,6 +279,28 @@ class EagerHook(Hook):
 
     def _deliver(self, call: Call | None) -> None:
         pass
+
+
+class DueHook(Hook):
+    """Runs after a lookup that another hook has found to be real, and so needs no checks."""
+
+    def __init__(
+        self,
+        action: Callable[..., None],
+        fail: Callable[[Exception], None],
+        source: Source,
+        due: Container[Source],
+    ) -> None:
+        super().__init__(action, fail)
+        self._source, self._due = source, due
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self._source in self._due:
+            try:
+                self._action(self._source, extra)
+            except Exception as error:
+                self._fail(error)
 
 
 class Mode(TorchFunctionMode):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recviz.model._adapters._base import Found, Matrix, Table
-from recviz.model._adapters._torch import FunctionSource
+from recviz.model._adapters._functions import FunctionSource
 from recviz.model._direct import DirectReads, plain_weights
 from recviz.model._hooks import Callers, EagerHook, LookupHook, Mode, never_compiled_alone
 from recviz.model._wiring import Wiring

@@ -7,6 +7,9 @@ from collections import Counter
 from time import monotonic
 from typing import Any
 
+from torch import Tensor
+from torch.fx import Proxy
+
 from recviz.count._batches import Pass
 from recviz.model._adapters._base import Source
 from recviz.model._clock import Clock
@@ -37,12 +40,23 @@ class _Graph:
 class ModelPass(Pass):
     """One call of the model, or calls of its parts until one of them repeats."""
 
-    # Whether any lookup had gradients on, and whether it can still be joined.
-    has_gradients, is_current = False, True
-    _graph: weakref.ref[_Graph] | None = None
+    __slots__ = (
+        "__weakref__",
+        "_clock",
+        "_doubted",
+        "_due",
+        "_graph",
+        "has_gradients",
+        "is_current",
+        "learners",
+        "whole",
+    )
 
     def __init__(self, clock: Passes, whole: bool, joined: bool) -> None:
         self._clock, self.step, self.whole, self.joined = clock, clock.step, whole, joined
+        # Whether any lookup had gradients on, and whether it can still be joined.
+        self.has_gradients, self.is_current, self.reached = False, True, False
+        self._graph: weakref.ref[_Graph] | None = None
         # Until something has trained, a loop with no backward pass may be a dry run of training.
         self._doubted = clock.updates > 0
         self._due = monotonic() + _PATIENCE
@@ -86,11 +100,17 @@ class Passes(Clock):
     # Whether the model has any parameter for an optimizer.
     may_learn = False
 
+    def __init__(self, manual: bool = False) -> None:
+        # The sources whose output is yet to come, of a lookup with gradients.
+        self.unfollowed: set[Source] = set()
+        super().__init__(manual)
+
     def restart(self) -> None:
         super().restart()
         # The passes of this step. Any but the last still waited for a backward pass when it ended.
         self._joined: list[ModelPass] = []
         self.now: ModelPass | None = None
+        self.unfollowed.clear()
         self.begun = self._usually_joined = 0
         # How many steps have trained, in all and by source, and the last that did.
         self.updates, self.learned = 0, Counter[Source]()
@@ -98,19 +118,21 @@ class Passes(Clock):
         # The most of them that an optimizer has gathered gradients over; 0 until one has stepped.
         self.accumulation = 0
 
-    def begin(self, whole: bool) -> bool:
-        """Start a pass. Returns whether the one before it is over."""
+    def begin(self, whole: bool) -> None:
         joined = self._joined
-        if joined:
+        if len(joined) == 1 and (joined[0].reached or (whole and joined[0].whole)):
+            joined.pop().is_current = (
+                False  # As `_settle` would, but this is on the path of a call.
+            )
+        elif joined:
             self._settle(whole and any(each.whole for each in joined))
-        is_over = not joined
-        if is_over and self.ran and not self.manual:
+        if self.ran and not (joined or self.manual):
             self.step += 1
         self.ran.clear()
-        self.now = ModelPass(self, whole, not is_over)
-        joined.append(self.now)
+        self.unfollowed.clear()
+        self.now = now = ModelPass(self, whole, bool(joined))
+        joined.append(now)
         self.begun += 1
-        return is_over
 
     def is_over_for(self, source: Source) -> bool:
         """Whether a call of `source` starts another pass."""
@@ -124,9 +146,18 @@ class Passes(Clock):
         self.ran.add(source)
         if has_gradients():
             now.has_gradients = True
+            self.unfollowed.add(source)
             if training:
                 now.learners.append(source)
         return now
+
+    def follow(self, source: Source, output: Any) -> None:
+        self.unfollowed.discard(source)
+        # A compiled lookup leaves its source there, and a tracer may be the next to call it.
+        if (now := self.now) and now.has_gradients and not isinstance(output, Proxy):
+            for values in source.outputs(output):
+                if isinstance(values, Tensor) and (node := values.grad_fn) is not None:
+                    now.follow(node)
 
     def end_step(self) -> None:
         self._settle(True)

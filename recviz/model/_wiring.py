@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ import torch
 from torch import nn
 
 from recviz.model._adapters._base import Call, Source, Unseen, is_ids
-from recviz.model._adapters._torch import OTHER_READ, FunctionSource, SubclassSource
+from recviz.model._adapters._functions import FunctionSource
+from recviz.model._adapters._torch import OTHER_READ, SubclassSource
 from recviz.model._hooks import (
     Callers,
+    DueHook,
     EagerHook,
     Hook,
     LookupHook,
@@ -150,6 +152,13 @@ class Wiring:
     def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
         """Call `action` with the module's output, in eager code."""
         self._add(EagerHook(action, self.fail), module._forward_hooks, first=True)
+
+    def after_lookup(
+        self, source: Source, due: Container[Source], action: Callable[[Source, Any], None]
+    ) -> None:
+        """Call `action` with the source's output if it is `due`, which costs far less if not."""
+        hook = DueHook(action, self.fail, source, due)
+        self._add(hook, source.module._forward_hooks, first=True)
 
     def around(self, module: nn.Module, before: Hook, after: Hook) -> None:
         self._add(before, module._forward_pre_hooks, first=True)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from recviz._names import unknown_table
 from recviz.model._adapters._base import Adapter, Found, Matrix, Table, Unsupported
-from recviz.model._adapters._torch import add_functions
+from recviz.model._adapters._functions import add_functions
 from recviz.model._walk import Place, unwrap, walk
 
 # An adapter is loaded only once the user has imported the library that it is for.
