@@ -384,8 +384,8 @@ def test_fields_are_drawn_and_chosen_and_findings_are_muted(open_notebook):
     page = lab.page
     lab.command("notebook:run-all-cells")
     page.get_by_text("65 steps").wait_for()
-    page.locator(".rv-heatmap .ytick", has_text="gender").wait_for()
-    ticks = page.locator(".rv-heatmap .ytick").all_text_contents()
+    page.locator(".rv-heatmap .ytick text", has_text="gender").wait_for()
+    ticks = page.locator(".rv-heatmap .ytick text").all_text_contents()
     assert ticks == ["<b>user", "item", "genre", "gender", "hour"]
     page.locator(".rv-fields td", has_text="gender").click()
     page.locator(".rv-summary", has_text="2 rows").wait_for()

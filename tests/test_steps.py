@@ -143,6 +143,16 @@ def test_evaluation_without_eval_mode(bare, guard, monkeypatch):
     assert run.tables().select("lookups", "eval_lookups").row(0) == (70, 0)
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_loop_with_no_backward_pass_is_training_only_if_the_user_ends_its_steps(declared):
+    with recviz.track(model := Pairwise()) as tracker:
+        for step in range(30):
+            model(torch.tensor([step]))
+            if declared:
+                tracker.step()
+    assert grave(tracker.snapshot()) == ["not_learning"] * 2 * declared
+
+
 def test_training_in_eval_mode_trains():
     model = Pairwise().eval()
     with recviz.track(model) as tracker:

@@ -16,6 +16,7 @@ const CHOSEN_COLUMNS = [
   ...ROW_COLUMNS.slice(0, 4),
   stepColumn("First step", "first"),
   stepColumn("Last step", "last"),
+  ...ROW_COLUMNS.slice(5),
 ];
 
 const alike = (a, b) => JSON.stringify(a) === JSON.stringify(b);

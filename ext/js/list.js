@@ -18,7 +18,7 @@ function comparer(column) {
 function fillCell(cell, column, item) {
   setText(cell, column.text(item));
   cell.hidden = column.hidden;
-  cell.className = [column.words && "rv-words", column.bar && "rv-bar"].filter(Boolean).join(" ");
+  cell.className = column.hidden ? "" : column.words ? "rv-words" : column.bar ? "rv-bar" : "";
   cell.classList.toggle("rv-alarm", Boolean(column.alarm?.(item)));
   cell.title = column.tip?.(item) ?? (column.words ? cell.textContent : "");
   if (column.bar) cell.style.setProperty("--rv-share", finiteShare(column.bar(item)));

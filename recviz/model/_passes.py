@@ -161,6 +161,8 @@ class Passes(Clock):
 
     def end_step(self) -> None:
         self._settle(True)
+        if self.now and not self.updates:  # The user calls it a step, though none has trained yet.
+            self.learned.update(set(self.now.learners))
         self.now = None
         self.advance()
 
