@@ -17,6 +17,8 @@ from recviz.model._guard import has_gradients
 
 # Seconds for which counting waits to learn what becomes of a pass.
 _PATIENCE = 0.25
+# The first steps take longest to count, so they do not wait for as long as they train.
+_HURRIED_STEPS = 16
 # Passes that may wait for one backward pass.
 _MOST_JOINED = 512
 # Passes within which a first optimizer step is expected, where no backward pass can be seen.
@@ -59,7 +61,9 @@ class ModelPass(Pass):
         self._graph: weakref.ref[_Graph] | None = None
         # Until something has trained, a loop with no backward pass may be a dry run of training.
         self._doubted = clock.updates > 0
-        self._due = monotonic() + _PATIENCE
+        follows = clock.now.reached if clock.now else not clock.begun
+        is_hurried = follows and clock.updates < _HURRIED_STEPS
+        self._due = 0.0 if is_hurried else monotonic() + _PATIENCE
         # The sources that ran in training mode, with gradients on.
         self.learners: list[Source] = []
 
