@@ -59,9 +59,9 @@ def dashboard(model: Any) -> Iterator[list[tuple[float, bytes]]]:
     shell.kernel = object()
     with redirect_stdout(io.StringIO()):
         with recviz.track(model) as tracker:
-            widget = tracker.show()._outputs.widget
-            widget.hears_choices = True
-            widget.choose({"look": 0, "view": "benchmark", "serial": 1})
+            widget = tracker.show().widget
+            widget.has_subshell = True
+            widget.hear(widget, {"look": 0, "view": "benchmark", "serial": 1}, None)
             yield frames
         shell.events.trigger("post_run_cell", None)
 

@@ -171,6 +171,7 @@ class RecvizMagics(Magics):
             tracker = recviz.track(model, **options)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from error
+        tracker._recording.expression = expression
         # Earlier trackers go only now, so that a mistyped line costs the user nothing.
         new = _Watch(expression, WeakSet(_models.holders(model)), tracker)
         for old in self._watches:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from recviz.deltas._windows import DeltaRows
     from recviz.run._prune import PrunePlan
     from recviz.run._run import Run, load
+    from recviz.widgets._drill import selection
     from recviz.widgets._show import show
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Tracker",
     "TrackingMode",
     "load",
+    "selection",
     "show",
     "track",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Tracker": "recviz.capture._tracker",
     "TrackingMode": "recviz.deltas._modes",
     "load": "recviz.run._run",
+    "selection": "recviz.widgets._drill",
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
@@ -65,3 +66,8 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
         name: next((s for s in suffixes(name) if users[s] == 1 and not s.isdigit()), name)
         for name in names
     }
+
+
+def moment(when: float | None = None) -> str:
+    """A Unix time, or the present, in this machine's zone."""
+    return time.strftime("%Y-%m-%d at %H:%M:%S %Z", time.localtime(when))

@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 
+import hosts
 import pytest
 import switches
 import torch
@@ -37,6 +38,20 @@ def one_rank(tmp_path_factory):
     yield
     gc.collect()  # A group that models still refer to keeps threads, which can abort the exit.
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    from playwright import sync_api
+
+    with sync_api.sync_playwright() as playwright, hosts.launch(playwright) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def open_notebook(chromium, tmp_path_factory):
+    with hosts.jupyter(chromium, tmp_path_factory.mktemp("lab")) as opener:
+        yield opener
 
 
 @pytest.fixture

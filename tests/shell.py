@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 import time
 import zlib
 from base64 import b64decode
@@ -77,7 +78,7 @@ def views(notebook):
 def notebook(tmp_path, monkeypatch):
     """`frames`, `answers` and `outputs` are what a browser would have received.
 
-    `send` is the browser's message to the dashboard that was opened last.
+    `senders` are the frames' threads. `send` is the browser's message to the dashboard that was opened last.
     """
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
@@ -86,6 +87,7 @@ def notebook(tmp_path, monkeypatch):
     shell.display_formatter.active_types = shell.display_formatter.format_types
     shell.display_formatter.ipython_display_formatter.enabled = True
     seen = SimpleNamespace(shell=shell, frames=[], times=[], answers=[], outputs=[], state={})
+    seen.senders = []
 
     class Recorder(comm.DummyComm):
         def publish_msg(self, msg_type, data=None, metadata=None, buffers=None, **keys):
@@ -95,6 +97,7 @@ def notebook(tmp_path, monkeypatch):
                 )
             if msg_type == "comm_msg" and data.get("buffer_paths") == [["frame"]]:
                 seen.times.append(time.monotonic())
+                seen.senders.append(threading.current_thread())
                 seen.frames.append(decode(bytes(buffers[0])))
             if data.get("method") == "custom":
                 seen.answers.append(json.loads(json.dumps(data["content"], allow_nan=False)))

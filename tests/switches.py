@@ -19,6 +19,7 @@ _CALLS = {
     "load": "recviz.widgets._follow.read_record",
     "round of dedup": "recviz.sparse._equal._first_alike",
     "weights": "recviz.capture._table_starts._read",
+    "stored weights": "recviz.model._adapters._base.Table.read",
 }
 
 
@@ -81,6 +82,13 @@ def give_cores(monkeypatch, spare):
 def never_pause(monkeypatch):
     """No gap between steps counts as a pause in training, however busy the machine."""
     monkeypatch.setattr("recviz.capture._recorder._PAUSE", float("inf"))
+
+
+def take_small_turns(monkeypatch):
+    """Reading a small table for a dashboard's question takes several steps."""
+    monkeypatch.setattr("recviz.capture._errands._BLOCKS", 2)
+    for module in ("_tracked", "_neighbours"):
+        monkeypatch.setattr(f"recviz.capture.{module}.BLOCK", 512)
 
 
 def hurry_followers(monkeypatch):

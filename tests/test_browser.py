@@ -1,22 +1,13 @@
 """The dashboard in a real JupyterLab. Cells wait on files, so no test races a timer."""
 
-import json
-import os
-import secrets
-import shutil
-import subprocess
-import sys
-import time
-from contextlib import contextmanager
-from pathlib import Path
+import re
 
 import pytest
 import simulated
+from hosts import HOSTILE
+from shell import eventually
 
 pytestmark = pytest.mark.browser
-
-PATIENCE = 120
-HOSTILE = '<a href="https://example.invalid">x</a><b>y</b></script>%{x}$z$'
 
 SETUP = f"""
 import pathlib, time, torch
@@ -64,7 +55,7 @@ while not pathlib.Path("looked").exists():
     time.sleep(0.05)
 """
 DRILL = f"""
-import pathlib, time, recviz, torch
+import pathlib, threading, time, recviz, torch
 from torch.nn import Embedding, ModuleDict
 model = ModuleDict({{"item": Embedding(2000, 2), "<i>u": Embedding(2, 2)}})
 angles = torch.arange(2000) / 2000 * 3
@@ -77,8 +68,14 @@ for _ in range(24):
     tracker.step()
     model["item"].weight.data *= 1.01
 dashboard = tracker.show()
+# matplotlib closes a cell's figures on this event, which a question must therefore not fire.
+disturbed = []
+get_ipython().events.register("post_execute", lambda: disturbed.append(1))
 while not pathlib.Path("drilled").exists():
+    tracker.step()
     time.sleep(0.05)
+threading.Timer(0, print, [f"disturbed {{len(disturbed)}} times"]).start()
+time.sleep(0.5)
 """
 FIELDS = """
 import torch
@@ -96,105 +93,21 @@ for step in range(65):
     if step < 64:
         optimizer.zero_grad(), loss.backward(), optimizer.step()
 """
+BUILD = """
+import pathlib, time, torch
+%load_ext recviz
+model = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(100, 2) for i in range(40)})
+
+def train(gate):
+    while not pathlib.Path(gate).exists():
+        for index, table in enumerate(model.values()):
+            table(torch.arange(index, index + 60))
+        time.sleep(0.05)
+"""
 READ = """
 rows = dashboard.selection["row"]
 print(f"python has {len(rows):,} rows with ids {rows.min():,}–{rows.max():,}")
 """
-
-
-class Lab:
-    """One notebook, open in a page that records errors and requests to other hosts."""
-
-    def __init__(self, browser, url, token, folder, name, cells):
-        import nbformat
-
-        self.folder, self.problems = folder, []
-        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
-        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python"}
-        nbformat.write(notebook, folder / f"{name}.ipynb")
-        self.page = page = browser.new_page(viewport={"width": 1200, "height": 1500})
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: self.problems.append(str(error)))
-        page.on("console", self._logged)
-        local = (url, url.replace("http", "ws"), "blob:", "data:")
-        page.on("request", lambda r: r.url.startswith(local) or self.problems.append(r.url))
-        page.goto(f"{url}doc/workspaces/{name}/tree/{name}.ipynb?token={token}")
-        self.until(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
-            " === 'idle'"
-        )
-
-    def _logged(self, message):
-        # JupyterLab's own requests for files that may not exist are not our concern.
-        if message.type == "error" and "Failed to load resource" not in message.text:
-            self.problems.append(message.text)
-
-    def command(self, name, **arguments):
-        self.page.evaluate(f"void jupyterapp.commands.execute({name!r}, {json.dumps(arguments)})")
-
-    def until(self, condition):
-        self.page.wait_for_function(condition, polling=100)
-
-    def until_heatmap(self, lookups):
-        self.until(
-            "document.querySelector('.rv-heatmap .js-plotly-plot')?.data?.[0].customdata"
-            f".flat().reduce((sum, cell) => sum + cell[0], 0) === {lookups}"
-        )
-        return self.page.locator(".rv-heatmap .hm image").get_attribute("href")
-
-    def busy(self):
-        return "*" in "".join(self.page.locator(".jp-InputPrompt").all_text_contents())
-
-
-def launch(playwright):
-    names = ("chromium", "chromium-browser", playwright.chromium.executable_path)
-    chromium = next(filter(None, map(shutil.which, names)), None)
-    if chromium is None:
-        absent = pytest.fail if os.environ.get("CI") else pytest.skip
-        absent("The browser test needs Chromium: run `playwright install chromium`.")
-    return playwright.chromium.launch(executable_path=chromium)
-
-
-@contextmanager
-def serve(folder):
-    """Start JupyterLab and Chromium; yields a function that opens a notebook of given cells."""
-    from playwright import sync_api
-
-    token = secrets.token_hex()
-    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = {**os.environ, **{name: str(folder / name) for name in places}}
-    command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
-        *("--expose-app-in-browser", f"--IdentityProvider.token={token}", "--port=0"),
-        *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    with sync_api.sync_playwright() as playwright, (folder / "log").open("w") as log:
-        browser = launch(playwright)
-        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        try:
-            url = _address(server, folder)
-            yield lambda name, *cells: Lab(browser, url, token, folder, name, cells)
-            browser.close()
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def _address(server, folder: Path):
-    deadline = time.monotonic() + PATIENCE
-    while server.poll() is None and time.monotonic() < deadline:
-        for path in folder.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json"):
-            if (text := path.read_text()).endswith("}"):
-                return json.loads(text)["url"]
-        time.sleep(0.1)
-    pytest.fail(f"JupyterLab did not start:\n{(folder / 'log').read_text()}")
-
-
-@pytest.fixture(scope="module")
-def open_notebook(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("lab")) as opener:
-        yield opener
 
 
 def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
@@ -205,10 +118,8 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
 
     (lab.folder / "first").touch()
     before = lab.until_heatmap(4 * 6)
-    area = page.locator(".rv-heatmap .nsewdrag")
-    corners = {"source_position": {"x": 60, "y": 40}, "target_position": {"x": 200, "y": 140}}
     page.locator(".rv-heatmap .modebar-btn[data-title=Zoom]").click(force=True)
-    area.drag_to(area, **corners, force=True, steps=4)
+    lab.drag(".rv-heatmap", (60, 40), (200, 140))
     lab.until("!document.querySelector('.rv-heatmap .rv-plot').layout.xaxis.autorange")
     (lab.folder / "second").touch()
     assert lab.until_heatmap(8 * 6) != before
@@ -321,7 +232,7 @@ def test_a_log_directory_is_followed_until_its_cell_is_run_again(open_notebook):
     page.close()
 
 
-def test_findings_search_selection_and_row_detail(open_notebook):
+def test_questions_are_answered_while_the_cell_trains(open_notebook):
     lab = open_notebook("drill", DRILL, READ)
     page = lab.page
     lab.command("notebook:run-cell-and-select-next")
@@ -337,37 +248,28 @@ def test_findings_search_selection_and_row_detail(open_notebook):
     summary, waiting = page.locator(".rv-summary").first, page.locator(".rv-waits")
     listed = page.locator(".rv-selected tbody tr")
     page.get_by_placeholder("Find a row").press_sequentially("thing 1")
-    summary.filter(has_text="thing 1").wait_for()
-    assert summary.text_content().startswith("At least") and 0 < listed.count() < 1111
+    page.get_by_text("1,111 rows matching “thing 1”").wait_for()
+    assert listed.count() == 200
     page.locator(".rv-hottest tbody tr").first.click()
+    page.locator(".rv-neighbours td.rv-words").get_by_text("Thing 1", exact=True).wait_for()
     page.locator(".rv-history .point").first.wait_for()
     counts = page.locator(".rv-history .rv-plot").first.evaluate("plot => plot.data[0]")
-    assert counts["y"] == [2501 * (step + 1) for step in counts["x"]] and counts["x"][-1] == 23
-    assert waiting.is_visible() and lab.busy()
+    assert counts["y"] == [2501 * min(step + 1, 24) for step in counts["x"]]
+    assert page.locator(".recviz :is(i, b, script, a[href*=example])").count() == 0
+    assert lab.busy() and not waiting.is_visible()
 
     (lab.folder / "drilled").touch()
-    waiting.wait_for(state="hidden")
-    assert summary.text_content() == "1,111 rows matching “thing 1”" and listed.count() == 200
-    assert page.locator(".rv-neighbours td.rv-words").first.text_content() == "Thing 1"
-    assert page.locator(".recviz :is(i, b, script, a[href*=example])").count() == 0
-
-    area = page.locator(".rv-heatmap .nsewdrag")
-    corners = {"source_position": {"x": 60, "y": 40}, "target_position": {"x": 200, "y": 140}}
-    area.drag_to(area, **corners, force=True, steps=4)
-    summary.filter(has_text="with ids").wait_for()
-    waiting.wait_for(state="hidden")
-    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
-    lab.command("notebook:run-cell")
+    page.locator(".jp-OutputArea-output").get_by_text("disturbed 0 times").wait_for()
+    lab.drag(".rv-heatmap", (1, 40), (400, 140))
+    summary.filter(has_text=re.compile(r"^\d+ rows with ids")).wait_for()
+    lab.run(1)
     read = page.locator(".jp-OutputArea-output", has_text="python has").text_content()
     assert summary.text_content().startswith(read.removeprefix("python has ").strip())
 
     page.locator(".rv-tabs").get_by_text("Drift").click()
     page.locator(".rv-map .point").first.wait_for(state="attached")
-    area = page.locator(".rv-scatter .nsewdrag")
-    size = area.bounding_box()
-    corners["source_position"] = {"x": size["width"] / 2, "y": 2}
-    corners["target_position"] = {"x": size["width"] - 2, "y": size["height"] - 2}
-    area.drag_to(area, **corners, force=True, steps=4)
+    size = page.locator(".rv-scatter .nsewdrag").bounding_box()
+    lab.drag(".rv-scatter", (size["width"] / 2, 2), (size["width"] - 2, size["height"] - 2))
     page.get_by_text("all the rows in the box").wait_for()
     assert listed.locator("td.rv-words").all_text_contents() == [HOSTILE]
 
@@ -399,3 +301,81 @@ def test_fields_are_drawn_and_chosen_and_findings_are_muted(open_notebook):
     page.get_by_role("button", name="Unmute").click()
     page.locator(".rv-finding").first.wait_for()
     assert lab.problems == []
+    page.close()
+
+
+def test_run_all_shows_it_and_it_says_when_it_is_not_live(open_notebook):
+    filler = ["print('\\n' * 20)"] * 6
+    watch = "%recviz model -o tracker\ntrain('seen')"
+    lab = open_notebook("honest", BUILD, watch, "tracker", *filler, size=(1366, 768))
+    page, badge = lab.page, lab.page.locator(".rv-status").first
+    lab.command("notebook:run-all-cells")
+    page.locator(".rv-heatmap .hm image").wait_for()
+    eventually(lambda: lab.is_in_sight(".rv-header") and lab.is_in_sight(".rv-heatmap", 0.6))
+    assert badge.text_content() == "live" and not page.locator(".rv-since").is_visible()
+
+    stops = page.locator(".recviz").evaluate(
+        """root => [...root.querySelectorAll("input, select, button, tr")]
+            .filter(node => node.tabIndex >= 0 && node.checkVisibility()).length"""
+    )
+    page.get_by_placeholder("Filter tables").focus()
+    visited = []
+    while where := page.evaluate(
+        "document.activeElement.closest('.recviz :is(.rv-list, div)')?.className"
+    ):
+        visited.append(where)
+        page.keyboard.press("Tab")
+        assert len(visited) <= stops
+    assert len(visited) == stops and sum("rv-list" in where for where in visited) == 2
+    page.locator(".rv-overview .rv-chosen").focus()
+    for key in ("ArrowDown", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    page.locator(".rv-overview .rv-chosen:focus", has_text="t2").wait_for()
+
+    (lab.folder / "seen").touch()
+    badge.filter(has_text="idle").wait_for(state="attached")
+    assert re.match(r"Last step \d+ s ago, at ", page.locator(".rv-since").first.text_content())
+
+    first, second = page.locator(".recviz").all()
+    second.get_by_placeholder("Find a row").fill("7")
+    first.get_by_text("1 row matching “7”").wait_for(state="attached")
+    assert first.get_by_placeholder("Find a row").input_value() == "7"
+    hint = first.locator(".rv-hint code").text_content()
+    page.evaluate(
+        "code => jupyterapp.shell.currentWidget.content.model.cells.get(3).sharedModel.source = code",
+        hint,
+    )
+    lab.run(3)
+    page.locator(".jp-OutputArea-output", has_text="shape: (1, 10)").wait_for(state="attached")
+
+    lab.run(0)
+    badge.filter(has_text="replaced").wait_for(state="attached")
+    assert "model is now another object" in first.locator(".rv-notes").text_content()
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    badge.filter(has_text="kernel gone").wait_for(state="attached")
+    first.locator("select").select_option("t30")
+    first.get_by_text("there is no kernel to ask").first.wait_for()
+    assert first.locator(".rv-hottest tbody tr").count() == 0
+    first.locator("select").select_option("t1")
+    first.locator(".rv-hottest tbody tr").first.click()
+    first.get_by_text("Row 1", exact=True).wait_for()
+    assert lab.problems == []
+    page.close()
+
+
+def test_after_a_reload_in_the_middle_of_a_cell_it_comes_back(open_notebook):
+    lab = open_notebook("reload", BUILD, "%recviz model\ntrain('reloaded')")
+    page = lab.page
+    lab.command("notebook:run-all-cells")
+    page.locator(".rv-heatmap .hm image").wait_for()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    page.locator(".jp-RenderedImage img").wait_for()
+    (lab.folder / "reloaded").touch()
+    page.locator(".rv-status", has_text="idle").wait_for()
+    page.locator(".recviz select").select_option("t30")
+    page.get_by_placeholder("Find a row").fill("89")
+    page.get_by_text("1 row matching “89”", exact=True).wait_for()
+    assert not page.locator(".jp-RenderedImage img").is_visible()
+    page.close()

@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 import weakref
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -202,3 +204,75 @@ def test_large_counts_and_long_bags_stay_exact_and_small():
     bars = frame["tables"][0]["detail"]["features"][0]["lengths"]
     assert len(bars["count"]) <= 64
     assert sum(bars["count"]) == 1500 and bars["high"][-1] == 1499
+
+
+def test_with_no_subshell_frames_go_out_from_the_cells_own_thread(notebook, monkeypatch):
+    """Colab shows nothing that another thread sends."""
+    notebook.run("tracker.show()")
+    with monkeypatch.context() as patch:
+        switches.never_pause(patch)
+        notebook.shell.user_ns["frames"] = notebook.frames
+        notebook.run("while len(frames) < 5: train(1)").raise_error()
+    assert set(notebook.senders) == {threading.current_thread()}
+    assert len({frame["steps"] for frame in notebook.frames}) >= 4
+
+    # The frame of a pause comes from a thread, and so once more when the cell ends.
+    steps = latest(notebook)[0] + 2
+    notebook.shell.user_ns["wait"] = lambda: eventually(lambda: latest(notebook) == (steps, steps))
+    notebook.run("train(2)\nwait()").raise_error()
+    assert notebook.senders[-1] is threading.current_thread()
+    assert latest(notebook) == (steps, steps)
+
+
+def test_threads_send_in_the_context_of_the_latest_cell(notebook, monkeypatch, tmp_path):
+    """ipykernel 7.0 looks a message's request up in a context variable that has no default."""
+    request, seen = ContextVar("request"), []
+    monkeypatch.setattr(
+        notebook.shell.display_pub, "publish", lambda **_: seen.append(request.get())
+    )
+    switches.hurry_followers(monkeypatch)
+    request.set("first")
+    notebook.run(f"job = recviz.show({str(tmp_path / 'run')!r})").raise_error()
+    request.set("second")
+    notebook.run(f"train(3)\ntracker.snapshot().save({str(tmp_path / 'run')!r})").raise_error()
+    eventually(lambda: len(seen) == 3)
+    assert seen == ["first", "first", "second"] and notebook.state["status"] == "snapshot"
+    notebook.run("job.detach()")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("model", "tracker.show()"), ("model", "%recviz"), ("job.model", "%recviz job.model")],
+)
+def test_a_model_that_was_built_again_is_named(notebook, name, start):
+    setup = "%load_ext recviz\nimport types\njob = types.SimpleNamespace(model=model)"
+    notebook.run(f"{setup}\n{start}\ntrain(1)\nkept = [model]").raise_error()
+    notebook.run(f"{name} = torch.nn.Sequential({name})").raise_error()
+    assert (notebook.state["status"], notebook.state["message"]) == ("live", "")
+    notebook.run(f"{name} = torch.nn.Embedding(10, 4)")
+    assert notebook.state["status"] == "replaced"
+    assert notebook.state["message"].startswith(f"`{name}` is now another object")
+    notebook.run("kept[0](torch.tensor([1]));")
+    assert (notebook.state["status"], notebook.state["message"]) == ("live", "")
+    notebook.run("%recviz off")
+
+
+def test_the_widget_can_be_placed_by_the_user(notebook):
+    notebook.run("import ipywidgets\nd = tracker.show(display=False)").raise_error()
+    assert notebook.outputs == []
+    notebook.run("display(ipywidgets.VBox([d.widget]))\ntrain(2)").raise_error()
+    assert views(notebook) == len(notebook.outputs) == 1 and latest(notebook) == (2, 2)
+
+
+def test_a_frame_has_the_time_of_the_last_step_and_enough_digits(tmp_path):
+    model = nn.Embedding(4, 1)
+    with recviz.track(model) as tracker:
+        before = time.time()
+        model(torch.zeros(16_385, dtype=torch.long))
+        after = time.time()
+        model.weight.data[0] += 1.26486
+    tracker.snapshot().save(tmp_path / "run")
+    frame = frame_of(recviz.load(tmp_path / "run"))
+    assert before <= frame["time"] <= after and frame["features"][0]["stride"] == 16_385
+    drifts = frame["tables"][0]["driftMax"], frame["tables"][0]["detail"]["moved"]["drift"][0]
+    assert drifts == pytest.approx((1.26486, 1.26486), abs=2e-6)

@@ -1,6 +1,8 @@
 """`Run.to_html`, and the file in Chromium."""
 
+import json
 import os
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,7 +10,8 @@ import polars as pl
 import pytest
 import simulated
 import torch
-from test_browser import HOSTILE, PATIENCE, launch
+from hosts import HOSTILE, Page
+from shell import eventually
 from torch import nn
 
 import recviz
@@ -18,25 +21,16 @@ FEATURE = "<img src=x></script>f"
 
 
 @contextmanager
-def opened(path):
-    """The page, which must log no error and ask for nothing but itself."""
-    from playwright import sync_api
-
-    problems = []
-    with sync_api.sync_playwright() as playwright:
-        page = launch(playwright).new_page(viewport={"width": 1100, "height": 900})
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        own = (path.as_uri(), "blob:", "data:")
-        page.on("request", lambda r: r.url.startswith(own) or problems.append(r.url))
-        page.goto(path.as_uri())
-        yield page
-    assert problems == []
+def opened(chromium, path, size=(1100, 900)):
+    """The file, which must log no error and ask for nothing but itself."""
+    file = Page(chromium, path.as_uri(), "", size)
+    yield file
+    file.page.close()
+    assert file.problems == []
 
 
 @pytest.mark.browser
-def test_the_file_is_the_whole_dashboard_and_names_stay_text(tmp_path):
+def test_the_file_is_the_whole_dashboard_and_names_stay_text(chromium, tmp_path):
     model = nn.ModuleDict({TABLE: nn.Embedding(16, 2)})
     for rank in (0, 2):
         ids = torch.zeros(3 + rank, dtype=torch.long)
@@ -47,7 +41,8 @@ def test_the_file_is_the_whole_dashboard_and_names_stay_text(tmp_path):
         simulated.write(tmp_path / "log", part, rank, 3, "finished")
     recviz.load(tmp_path / "log").to_html(tmp_path / "run.html")
 
-    with opened(tmp_path / "run.html") as page:
+    with opened(chromium, tmp_path / "run.html") as file:
+        page = file.page
         page.locator(".rv-heatmap .hm image").wait_for()
         assert page.locator(".rv-overview td").first.text_content() == TABLE
         assert page.locator(".rv-hottest td.rv-words").text_content() == HOSTILE
@@ -79,6 +74,116 @@ def test_the_file_is_the_whole_dashboard_and_names_stay_text(tmp_path):
         assert page.locator(".rv-dark").count() == 0
         page.emulate_media(color_scheme="dark")
         page.locator(".recviz.rv-dark").wait_for()
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    """A file of a run in which one of a table's two features is empty, and two rows are NaN."""
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+
+    config = EmbeddingBagConfig(1000, 2, "product", feature_names=["product", "history"])
+    model = nn.ModuleDict({"bags": EmbeddingBagCollection([config]), "ad": nn.Embedding(10**6, 1)})
+    weights, broken = model["bags"].embedding_bags["product"].weight.data, model["ad"].weight.data
+    lengths = torch.tensor([1] * 1000 + [0] * 1000)
+    with recviz.track(model, labels={"product": ["İSTANBUL"]}) as tracker:
+        for _ in range(16):
+            model["bags"](
+                KeyedJaggedTensor(config.feature_names, torch.arange(1000), None, lengths)
+            )
+            model["ad"](torch.arange(1000, 1300))
+            tracker.step()
+        weights[0, 0] += 1.26486
+        broken[[1024, 1200]] = torch.nan
+    path = tmp_path_factory.mktemp("page") / "faulty.html"
+    tracker.snapshot().to_html(path)
+    return path
+
+
+@pytest.mark.browser
+def test_findings_lead_to_their_evidence_on_a_small_screen(chromium, faulty):
+    with opened(chromium, faulty, (1366, 768)) as file:
+        page = file.page
+        assert page.locator(".rv-overview tbody tr").all_inner_texts()[0].endswith("1.26")
+        assert "0.03%" in page.locator(".rv-overview tbody tr").last.text_content()
+        page.locator(".rv-finding", has_text="'history'").click()
+        page.get_by_text("Bag lengths of history").wait_for()
+        page.locator(".rv-finding", has_text="NaN").click()
+        page.get_by_text("2 rows with NaN or infinite values").wait_for()
+        assert page.locator(".rv-selected td:first-child").all_text_contents() == ["1024", "1200"]
+        eventually(lambda: file.is_in_sight(".rv-selected"))
+        page.get_by_placeholder("Find a row").fill("1,024")
+        page.get_by_text("1 row matching “1,024”").wait_for()
+
+        page.locator(".recviz select").select_option("product")
+        page.locator(".rv-map .point").first.wait_for(state="attached")
+        arrows = page.locator(".rv-map .rv-plot").evaluate("plot => plot.data[0].marker.size")
+        assert sum(map(bool, arrows)) == 1
+        page.get_by_placeholder("Find a row").fill("istanbul")
+        page.get_by_text("1 row matching “istanbul”").wait_for()
+        page.locator(".rv-tabs").get_by_text("Accessed rows").click()
+        page.evaluate("scrollTo(0, 0)")
+        page.locator(".rv-hottest tbody tr").first.click()
+        eventually(lambda: file.is_in_sight(".rv-row"))
+
+
+@pytest.mark.browser
+def test_a_flat_drag_takes_one_band_and_a_double_click_only_undoes_the_zoom(chromium, faulty):
+    with opened(chromium, faulty) as file:
+        page = file.page
+        page.locator(".rv-heatmap .hm image").wait_for()
+        summary, plot = page.locator(".rv-summary").first, page.locator(".rv-heatmap .rv-plot")
+        file.drag(".rv-heatmap", (20, 1), (300, 1))
+        chosen = summary.filter(has_text="with ids 0–7,").text_content()
+        for tool in ("Zoom", "Box Select"):
+            plot.locator(".modebar-btn[data-title=Zoom]").click(force=True)
+            file.drag(".rv-heatmap", (60, 40), (200, 140))
+            eventually(lambda: plot.evaluate("plot => plot._fullLayout.xaxis.range[0] > 0"))
+            plot.locator(f".modebar-btn[data-title='{tool}']").click(force=True)
+            page.wait_for_timeout(500)  # Any sooner, the first click would pair with the last.
+            plot.locator(".nsewdrag").dblclick(force=True, delay=20)
+            eventually(lambda: plot.evaluate("plot => plot._fullLayout.xaxis.range[0] == 0"))
+            page.wait_for_timeout(500)
+            assert summary.text_content() == chosen
+        assert plot.evaluate("plot => plot._fullLayout.yaxis.range") == [1000, 0]
+        plot.locator(".nsewdrag").click(force=True)
+        summary.filter(has_not_text="ids 0–7,").wait_for()
+
+
+@pytest.mark.browser
+def test_the_keyboard_sorts_and_never_loses_its_place(chromium, faulty):
+    with opened(chromium, faulty) as file:
+        page = file.page
+
+        def press(*keys):
+            for key in keys:
+                page.keyboard.press(key)
+
+        page.locator(".rv-hottest tbody tr").first.focus()
+        press("ArrowUp", "Enter", "ArrowDown")
+        assert page.locator(".rv-hottest tr:focus td").first.text_content() == "49"
+        press("End", "Enter")
+        page.get_by_text("Row 0: İSTANBUL").wait_for()
+        page.get_by_placeholder("Find a row").fill("3")
+        page.locator(".rv-selected tbody tr").first.press("Enter")
+        for name in ("Close", "Clear", "Mute", "Mute", "Unmute"):
+            button = page.get_by_role("button", name=name, exact=True).last
+            button.press("Enter")
+            page.evaluate("new Promise(done => setTimeout(done, 200))")
+            file.until("document.activeElement.matches('.recviz *')")
+            assert page.locator(".recviz :focus").is_visible()
+
+
+def test_the_file_is_headed_by_the_runs_name_and_date(tmp_path):
+    simulated.run(2).save(tmp_path / "tuesday")
+    manifest = json.loads((tmp_path / "tuesday" / "run.json").read_text())
+    (tmp_path / "tuesday" / "run.json").write_text(json.dumps(manifest | {"time": 1_702_900_000}))
+    run, path = recviz.load(tmp_path / "tuesday"), tmp_path / "report.html"
+    run.to_html(path)
+    assert re.search("<h1>tuesday <small>Last step on 2023-12-1[89] at", path.read_text())
+    run.to_html(path, title="<b>{a}")
+    assert "<title>&lt;b&gt;{a} · recviz</title>" in path.read_text()
+    simulated.run(2).to_html(path)
+    assert "<h1>report <small>" in path.read_text()
 
 
 def test_it_stays_under_8_mb_with_more_than_would_fit(tmp_path):

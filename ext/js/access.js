@@ -1,6 +1,6 @@
 // The panel of accessed rows: the heatmap, and the hottest rows beside it.
 
-import { absence, createChart, outline } from "./chart.js";
+import { absence, createChart, outline, stepMark } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { about, percent, whole } from "./format.js";
 import { records } from "./frame.js";
@@ -83,7 +83,7 @@ export function createAccessPanel(change) {
     change({ choice: { table, row: [first, first + rows - 1] }, row: null }),
   );
 
-  async function draw({ Plotly, frame, table, choice, row, order: wanted = "field" }) {
+  async function draw({ Plotly, frame, table, choice, row, step, order: wanted = "field" }) {
     const hasFields = Boolean(table.detail?.fields);
     const order = wanted === "field" && !hasFields ? "row" : wanted;
     toggle.node.querySelector("[value=field]").hidden = fields.node.hidden = !hasFields;
@@ -115,7 +115,7 @@ export function createAccessPanel(change) {
     const steps = choice?.step ?? [0, table.detail.steps - 1];
     const placed = (rows) => rows.map((edge) => converted(edge, trace.y, places));
     const marked = choice?.[key] ? outline(edges(steps), placed(edges(choice[key]))).shapes : [];
-    const shapes = [...(grid.layout?.shapes ?? []), ...marked];
+    const shapes = [...(grid.layout?.shapes ?? []), ...marked, ...stepMark(step)];
     const layout = { xaxis, yaxis: grid.layout?.yaxis ?? yaxis, shapes };
     const look = order === "field" ? "row" : order;
     await chart.draw(Plotly, look, `${table.index} ${order}`, [{ ...trace, y: places }], layout);

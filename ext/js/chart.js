@@ -1,6 +1,10 @@
 // One plotly chart: a description from CHARTS (recviz/plots/_charts.py), data, and the theme.
 
 import { box, setText } from "./dom.js";
+import { whole } from "./format.js";
+
+// Milliseconds within which a second click makes a double one.
+const DOUBLE_CLICK = 350;
 
 const PLOTLY_CONFIG = {
   displaylogo: false,
@@ -8,6 +12,7 @@ const PLOTLY_CONFIG = {
   showTips: false,
   modeBarButtons: [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
   doubleClick: "autosize",
+  doubleClickDelay: DOUBLE_CLICK,
 };
 
 function themed(node) {
@@ -49,6 +54,15 @@ export function outline(x, y) {
   return { shapes: [{ ...shape, fillcolor: "rgba(255,79,154,0.12)" }] };
 }
 
+/** The shapes that mark the step that a finding names, if it names one. */
+export function stepMark(step) {
+  if (step == null) return [];
+  const label = { text: `step ${whole(step)} `, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top" };
+  const line = { color: "#ff4f9a", width: 2, dash: "dash" };
+  const font = { color: line.color };
+  return [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, label: { ...label, font } }];
+}
+
 /** With `onBox(x, y)`, dragging selects two rising ranges. `onPoint(point)` takes clicks. */
 export function createChart(className, { onBox, onPoint } = {}) {
   const plot = box("rv-plot");
@@ -56,6 +70,18 @@ export function createChart(className, { onBox, onPoint } = {}) {
   let library = null;
   let listening = false;
   let released = null;
+  let [pressedAt, isDouble, picking] = [-Infinity, false, null];
+  let [unzooms, drawAgain] = [0, null];
+
+  // A double click undoes the zoom, so a click picks a point only when no second has come.
+  function press({ timeStamp, target }) {
+    if (target.closest(".modebar")) return;
+    [isDouble, pressedAt] = [timeStamp - pressedAt < DOUBLE_CLICK, timeStamp];
+    if (!isDouble) return;
+    clearTimeout(picking);
+    // While dragging selects, plotly leaves the zoom alone.
+    if (plot.layout.dragmode === "select") (unzooms++, drawAgain());
+  }
 
   // A frame drawn in the middle of a drag would end it.
   function hold({ button }) {
@@ -71,9 +97,13 @@ export function createChart(className, { onBox, onPoint } = {}) {
 
   function listen() {
     listening = true;
-    if (onPoint) plot.on("plotly_click", ({ points }) => onPoint(points[0]));
+    if (onBox) plot.addEventListener("pointerdown", hold, true);
+    plot.addEventListener("pointerdown", press, true);
+    plot.on("plotly_click", ({ points }) => {
+      clearTimeout(picking);
+      if (onPoint && !isDouble) picking = setTimeout(onPoint, DOUBLE_CLICK, points[0]);
+    });
     if (!onBox) return;
-    plot.addEventListener("pointerdown", hold, true);
     plot.on("plotly_selected", (event) => {
       const rising = (ends) => [Math.min(...ends), Math.max(...ends)];
       if (!event?.range) return;
@@ -89,7 +119,7 @@ export function createChart(className, { onBox, onPoint } = {}) {
     message.hidden = !text;
   }
 
-  return {
+  const chart = {
     node: box(`rv-chart ${className}`, plot, message),
     say,
     /** `traces` add to those of CHARTS[name]. The user's zoom lasts until `subject` changes. */
@@ -97,19 +127,20 @@ export function createChart(className, { onBox, onPoint } = {}) {
       if (!Plotly) return say("Loading plotly.js…");
       await released;
       if (!plot.clientWidth) return;
-      library = Plotly;
+      [library, drawAgain] = [Plotly, () => chart.draw(Plotly, name, subject, traces, axes)];
       const { data, layout } = structuredClone(CHARTS[name]);
       for (const [key, more] of Object.entries(axes)) {
         layout[key] = key in layout ? { ...layout[key], ...more } : more;
       }
-      if (onBox) layout.dragmode = "select";
+      // By default, a flat drag takes the whole height.
+      if (onBox) Object.assign(layout, { dragmode: "select", selectdirection: "d" });
       await Plotly.react(
         plot,
         data.map((trace, index) => ({ ...trace, ...traces[index] })),
         {
           ...layout,
           template: { layout: themed(plot) },
-          uirevision: `${name} ${subject}`,
+          uirevision: `${name} ${subject} ${unzooms}`,
           width: plot.clientWidth,
           height: plot.clientHeight,
         },
@@ -118,8 +149,9 @@ export function createChart(className, { onBox, onPoint } = {}) {
       if (!listening) listen();
       say("");
     },
-    destroy: () => library?.purge(plot),
+    destroy: () => (clearTimeout(picking), library?.purge(plot)),
   };
+  return chart;
 }
 
 /** Why a table has nothing to draw, or "" if it has. */
@@ -127,8 +159,5 @@ export function absence(frame, table) {
   if (!frame.steps) return "Waiting for the first step. Call the model to begin.";
   if (!table.lookups && table.direct) return "The model reads this table directly, with no lookups.";
   if (!table.lookups) return "This table has had no lookups yet.";
-  return table.detail ? "" : leftOut(frame);
+  return table.detail ? "" : frame.leftOut;
 }
-
-export const leftOut = ({ offline }) =>
-  offline ? "Left out to keep this file small." : "Loading this table…";

@@ -2,12 +2,15 @@
 
 import { createAccessPanel } from "./access.js";
 import { createCachePanel } from "./cache.js";
-import { box, chooser, element, setText } from "./dom.js";
+import { box, chooser, element, setText, withCode } from "./dom.js";
 import { createDriftPanel } from "./drift.js";
 import { createDrill } from "./drill.js";
 import { createFindings } from "./findings.js";
+import { holdFocus } from "./focus.js";
 import { counted, whole } from "./format.js";
 import { decodeFrame } from "./frame.js";
+import { createFreshness } from "./freshness.js";
+import { lendPlotlyStyle } from "./library.js";
 import { createOverview } from "./overview.js";
 import { createRanksPanel } from "./ranks.js";
 import { createStridesPanel } from "./strides.js";
@@ -22,18 +25,25 @@ const TABS = {
 };
 
 function setChildren(parent, texts, create) {
-  const same = (text, index) => parent.children[index].textContent === text;
-  if (parent.children.length === texts.length && texts.every(same)) return;
+  if (JSON.stringify(parent.texts) === JSON.stringify(texts)) return;
+  parent.texts = texts;
   parent.replaceChildren(...texts.map(create));
 }
 
+/** Why a table that has had lookups has no charts. */
+function leftOut(kernel) {
+  if (!kernel) return "Left out to keep this file small.";
+  if (kernel.state !== "open") return "This table's charts were not sent, and there is no kernel to ask.";
+  if (kernel.whileBusy) return "Loading this table…";
+  return "Loading this table… While a cell runs, this front end gets the tables in turn.";
+}
+
 /**
- * Draws into `host`. `plotly` is a promise of plotly.js, and `onLook(index)` asks for a table's
- * charts, where there is a kernel to ask. Returns {update(frameBytes, status, message),
- * destroy()}; the message says why there is no frame, or no newer one. `kernel`, if any, is described
- * in drill.js.
+ * Draws into `host`. `plotly` is a promise of plotly.js, and `kernel`, if any, is described in
+ * link.js. The result's `update` takes the traits of recviz/widgets/_widget.py, and `adopt` another
+ * view's choice. Its `onShow`, if set, is called when the first frame is on the page.
  */
-export function mountDashboard(host, { plotly, onLook, kernel }) {
+export function mountDashboard(host, { plotly, kernel }) {
   const choice = kernel?.choice ?? null;
   const state = { tab: "access", table: choice?.table ?? null, choice, row: null };
   const findings = createFindings(change);
@@ -48,7 +58,8 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   };
   const tabs = chooser("rv-tabs", TABS, (tab) => change({ tab }));
   const picker = element("select", { onchange: () => change({ table: picker.selectedIndex }) });
-  const [badge, totals, notes] = ["rv-status", "rv-totals", "rv-notes"].map((name) => box(name));
+  const [totals, notes] = [box("rv-totals"), box("rv-notes")];
+  const freshness = createFreshness(kernel);
   const stage = box("rv-stage");
   const waiting = box("rv-message rv-waiting");
   const age = box("rv-age");
@@ -57,7 +68,7 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   waiting.hidden = content.hidden = true;
   const root = box(
     "recviz",
-    box("rv-header", element("strong", {}, "recviz"), badge, totals, overview.filter),
+    box("rv-header", element("strong", {}, "recviz"), freshness.badge, freshness.since, totals, overview.filter),
     notes,
     waiting,
     content,
@@ -66,7 +77,7 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   root.dataset.lmSuppressShortcuts = "true";
   host.append(root);
 
-  let unread = null;
+  let [unread, read] = [null, null];
   let [stale, drawing, failure] = [false, false, null];
 
   // By table: the latest charts that any frame has had.
@@ -97,15 +108,16 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
       const bytes = unread;
       unread = null;
       const [frame, ...fresh] = await decodeFrame(bytes);
-      state.frame = Object.assign(frame, { offline: !onLook });
+      state.frame = frame;
       keepDetails(frame, fresh);
     }
     const { frame } = state;
-    setText(badge, (badge.dataset.status = state.status ?? ""));
-    setText(waiting, state.message ?? "");
-    waiting.hidden = Boolean(frame) || !state.message;
+    freshness.draw(state);
+    setText(waiting, freshness.note() ?? state.message ?? "");
+    waiting.hidden = Boolean(frame) || !waiting.textContent;
     content.hidden = !frame;
     if (!frame) return;
+    Object.assign(frame, { offline: kernel?.state !== "open", leftOut: leftOut(kernel) });
     const busiest = frame.tables.reduce((a, b) => (b.lookups > a.lookups ? b : a));
     if (busiest.lookups) state.table ??= busiest.index;
     const table = frame.tables[state.table] ?? busiest;
@@ -122,17 +134,27 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
     setText(age, table.detail?.behind ? `As of step ${whole(table.detail.steps - 1)}` : "");
     const panel = panels[state.tab];
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
-    if (table.lookups || state.table != null) onLook?.(table.index);
+    if (table.lookups || state.table != null) kernel?.look(table.index);
     overview.draw({ ...state, table });
     findings.draw(state);
     drill.node.hidden = !["access", "drift"].includes(state.tab);
+    const { reveal, row, choice } = state;
+    state.reveal = null;
     await drill.draw({ ...state, table });
     await panel.draw({ ...state, table });
+    if (reveal) {
+      const rows = reveal === "row" || row != null ? drill.detail : choice && drill.results;
+      (rows || stage).scrollIntoView({ block: "nearest" });
+    }
+    if (!root.isConnected) return;
+    if (state.Plotly) lendPlotlyStyle(root);
+    dashboard.onShow?.();
+    dashboard.onShow = null;
   }
 
   function showNotes() {
-    const all = [failure, state.frame && state.message, ...(state.frame?.notes ?? [])].filter(Boolean);
-    setChildren(notes, all, (note) => box("", note));
+    const own = state.frame ? [freshness.note() ?? state.message, ...state.frame.notes] : [];
+    setChildren(notes, [failure, ...own].filter(Boolean), (note) => box("", ...withCode(note)));
   }
 
   function fail(error) {
@@ -142,19 +164,22 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   }
 
   /** Changes coalesce: a slow browser skips frames, and always ends on the latest. */
-  async function change(changes) {
+  async function change(changes, adopted = false) {
     if ((changes.table ?? state.table) !== state.table) {
-      changes = { choice: null, row: null, ...changes };
+      changes = { choice: null, row: null, step: null, ...changes };
     }
-    // Told at once, so that a cell run straight afterwards reads this selection.
-    if ("choice" in changes && changes.choice !== state.choice) kernel?.select(changes.choice);
+    const chosen = "choice" in changes && changes.choice !== state.choice;
     Object.assign(state, changes);
+    // Told at once, so that a cell run straight afterwards reads this selection.
+    if (chosen && !adopted) kernel?.select(state.choice);
     stale = true;
     if (drawing) return;
     drawing = true;
     while (stale) {
       stale = false;
+      const keepFocus = holdFocus(root);
       await draw().catch(fail);
+      keepFocus();
     }
     drawing = false;
   }
@@ -171,12 +196,16 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
   });
   plotly.then((Plotly) => change({ Plotly }), fail);
 
-  return {
-    update(bytes, status, message) {
-      if (bytes?.byteLength) unread = bytes;
-      change({ status, message });
+  const dashboard = {
+    update(bytes, status, message, fromLog) {
+      if (bytes?.byteLength && bytes !== read) unread = read = bytes;
+      change({ status, message, fromLog });
+    },
+    adopt(choice) {
+      if (choice !== state.choice) change({ choice, table: choice?.table ?? state.table }, true);
     },
     destroy() {
+      freshness.stop();
       resizing.disconnect();
       stopWatching();
       drill.stop();
@@ -184,4 +213,5 @@ export function mountDashboard(host, { plotly, onLook, kernel }) {
       root.remove();
     },
   };
+  return dashboard;
 }

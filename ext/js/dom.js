@@ -13,6 +13,12 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** The nodes of a sentence in which `names` and `calls(like.this)` are code. */
+export function withCode(text) {
+  const parts = text.split(/`([\w.()=% ]+)`/);
+  return parts.map((part, at) => (at % 2 ? element("code", {}, part) : part));
+}
+
 /** Buttons of which one is pressed. `choices` maps each value to its caption. */
 export function chooser(className, choices, onChoose) {
   const buttons = Object.entries(choices).map(([value, caption]) =>

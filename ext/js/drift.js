@@ -1,6 +1,6 @@
 // The panel of drift: quantiles over time, a map, drift against lookups, and the rows that moved.
 
-import { absence, createChart, outline } from "./chart.js";
+import { absence, createChart, outline, stepMark } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { counted, finite, percent, rowHover } from "./format.js";
 import { records } from "./frame.js";
@@ -16,7 +16,7 @@ const pointTrace = (lines) => ({
 
 export function createDriftPanel(change) {
   let index = null;
-  const onPoint = ({ customdata: row }) => change({ row });
+  const onPoint = ({ customdata: row }) => change({ row, reveal: "row" });
   const onBox = (lookups, drift) => change({ choice: { table: index, lookups, drift }, row: null });
   const charts = [
     createChart("rv-bands"),
@@ -32,7 +32,7 @@ export function createDriftPanel(change) {
   const scatter = section("Drift against lookups", charts[1].node);
   const moved = section("Rows that moved most", list.node, toggle.node);
 
-  async function draw({ Plotly, frame, table, choice, row, ranking = "moved" }) {
+  async function draw({ Plotly, frame, table, choice, row, step, ranking = "moved" }) {
     const { detail } = table;
     index = table.index;
     const unmeasured = detail?.bands[0].x.length ? "" : "Drift was not measured for this table.";
@@ -48,7 +48,7 @@ export function createDriftPanel(change) {
     );
     const mapped = !reason && detail.map.row.length > 0;
     map.remark(
-      mapped && "Arrows run from start to now.",
+      mapped && (detail.map.moved.includes(1) ? "Arrows run from start to now." : "None has moved visibly."),
       mapped && `The axes show ${percent(detail.explained)} of the variance.`,
     );
     bands.remark(
@@ -58,7 +58,7 @@ export function createDriftPanel(change) {
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));
     const xaxis = detail.steps < 8 ? { dtick: 1 } : {};
-    await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis });
+    await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis, shapes: stepMark(step) });
     const extremes = [...records(detail.hottest), ...records(detail.moved)];
     const points = [records(detail.sample), extremes].map(pointTrace);
     const marked = choice?.drift && outline(choice.lookups, choice.drift);

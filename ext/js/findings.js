@@ -1,22 +1,20 @@
-// The strip of findings. Clicking one chooses its table; muting hides its kind in this view.
+// The strip of findings. Clicking one shows its evidence; muting hides its kind in this view.
 
-import { box, element, setText } from "./dom.js";
+import { box, element, setText, withCode } from "./dom.js";
 import { counted } from "./format.js";
 
 const SEVERITY_MARKS = { error: "✖ Error", warning: "▲ Warning", info: "○ Info" };
 const SEVERITY_NOUNS = { error: "error", warning: "warning", info: "suggestion" };
 const FOLDED_LINES = 3;
 
-function fillFinding({ firstChild: line, lastChild: mute }, { kind, severity, table, message }) {
+function fillFinding({ firstChild: line, lastChild: mute }, { kind, severity, evidence, message }) {
   Object.assign(mute, { kind, title: `Hide ${kind} findings here. For good: track(model, mute="${kind}")` });
-  Object.assign(line, { table, disabled: table == null });
-  line.title = table == null ? "" : "Show this table";
+  Object.assign(line, { evidence, disabled: !evidence, title: evidence ? "Show the evidence" : "" });
   line.dataset.severity = severity;
   setText(line.firstChild, SEVERITY_MARKS[severity]);
   if (line.message === message) return;
   line.message = message;
-  const parts = message.split(/`([\w.()=]+)`/);
-  line.lastChild.replaceChildren(...parts.map((p, at) => (at % 2 ? element("code", {}, p) : p)));
+  line.lastChild.replaceChildren(...withCode(message));
 }
 
 export function createFindings(change) {
@@ -32,7 +30,7 @@ export function createFindings(change) {
   function addLine() {
     const properties = { type: "button", className: "rv-finding" };
     const line = element("button", properties, element("strong"), element("span"));
-    line.onclick = () => change({ table: line.table });
+    line.onclick = () => change({ ...line.evidence, reveal: "evidence" });
     const mute = element("button", { type: "button", className: "rv-mute" }, "Mute");
     mute.onclick = () => (muted.add(mute.kind), change({}));
     return found.appendChild(box("rv-finding-line", line, mute));

@@ -11,6 +11,8 @@ const formatWith = (options) => {
 export const whole = formatWith({ maximumFractionDigits: 0 });
 export const decimal = formatWith({ minimumFractionDigits: 1, maximumFractionDigits: 1 });
 const significant = formatWith({ minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
+const oneDigit = formatWith({ maximumSignificantDigits: 1 });
+const roundedDown = formatWith({ maximumFractionDigits: 2, roundingMode: "floor" });
 
 export function measure(value) {
   const extreme = Number.isFinite(value) && value !== 0 && (value < 1e-4 || value >= 1e6);
@@ -21,8 +23,8 @@ export function measure(value) {
 /** Never rounds some to none or most to all. */
 export function percent(share) {
   if (share == null) return "–";
-  if (share > 0 && share < 0.001) return "<0.1%";
-  if (share > 0.999 && share < 1) return ">99.9%";
+  if (share > 0 && share < 0.001) return `${oneDigit(share * 100)}%`;
+  if (share > 0.999 && share < 1) return `${roundedDown(share * 100)}%`;
   return `${decimal(share * 100)}%`;
 }
 

@@ -1,5 +1,6 @@
 // A scrolling, sortable table. Its cells are updated in place: rebuilding them at every frame
-// would lose the scroll position and any click in progress.
+// would lose the scroll position and any click in progress. It is one tab stop: the arrow keys
+// move through its lines, and above the first, through its headings.
 
 import { box, element, setText } from "./dom.js";
 
@@ -40,6 +41,40 @@ export function createList(className, definitions, onPick) {
   let isChosen = () => false;
   let sorted = null;
   let reversed = false;
+  // The line or heading that Tab comes to.
+  let stop = null;
+  node.classList.toggle("rv-picks", Boolean(onPick));
+
+  const headings = () => columns.filter(({ hidden }) => !hidden).map(({ header }) => header.firstChild);
+  const hasFocus = () => node.contains(node.getRootNode().activeElement);
+
+  function stopAt(target) {
+    if (stop) stop.tabIndex = -1;
+    (stop = target).tabIndex = 0;
+  }
+
+  node.addEventListener("focusin", ({ target }) => target !== node && stopAt(target));
+  node.onkeydown = (event) => {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const [lines, tops] = [[...body.rows], headings()];
+    const [at, column] = [lines.indexOf(stop), tops.indexOf(stop)];
+    const page = Math.floor(node.clientHeight / head.offsetHeight) - 1;
+    const line = (index) => lines[Math.max(0, Math.min(index, lines.length - 1))];
+    const targets = {
+      ArrowDown: line(at + 1),
+      ArrowUp: at > 0 ? line(at - 1) : tops[Math.max(0, column)],
+      PageDown: line(at + page),
+      PageUp: line(at - page),
+      Home: line(0),
+      End: line(lines.length),
+      ...(at < 0 && { ArrowLeft: tops[column - 1] ?? stop, ArrowRight: tops[column + 1] ?? stop }),
+    };
+    if (targets[event.key]) targets[event.key].focus();
+    else if (at >= 0 && ["Enter", " "].includes(event.key)) stop.click();
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
 
   for (const column of columns) {
     const onclick = () => {
@@ -47,19 +82,15 @@ export function createList(className, definitions, onPick) {
       sorted = column;
       fill();
     };
-    const button = element("button", { type: "button", onclick }, column.title);
+    const button = element("button", { type: "button", tabIndex: -1, onclick }, column.title);
     const className = column.words ? "rv-words" : "";
     column.header = element("th", { title: column.help ?? "", className }, button);
     head.append(column.header);
   }
 
   function addLine() {
-    const line = element("tr", {}, ...columns.map(() => element("td")));
-    if (onPick) {
-      line.tabIndex = 0;
-      line.onclick = () => onPick(line.item);
-      line.onkeydown = (event) => event.key === "Enter" && line.click();
-    }
+    const line = element("tr", { tabIndex: -1 }, ...columns.map(() => element("td")));
+    line.onclick = () => onPick?.(line.item);
     return body.appendChild(line);
   }
 
@@ -72,13 +103,16 @@ export function createList(className, definitions, onPick) {
       const order = rising ? "ascending" : "descending";
       column.header.setAttribute("aria-sort", column === sorted ? order : "none");
     }
+    const focused = hasFocus();
     while (body.rows.length > lines.length) body.lastChild.remove();
     lines.forEach((item, index) => {
       const line = body.rows[index] ?? addLine();
       line.item = item;
-      line.classList.toggle("rv-chosen", isChosen(item));
+      line.ariaCurrent = line.classList.toggle("rv-chosen", isChosen(item));
       columns.forEach((column, at) => fillCell(line.cells[at], column, item));
     });
+    if (!focused) stopAt(body.querySelector(".rv-chosen") ?? body.firstChild ?? headings()[0]);
+    else if (!hasFocus()) (body.lastChild ?? headings()[0]).focus({ preventScroll: true });
   }
 
   return {

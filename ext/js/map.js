@@ -17,7 +17,7 @@ export function createMapTracer() {
     const paths = lines.map(({ path }) => path.map((value, at) => value * signs[at % 2]));
     [subject, before] = [index, new Map(lines.map(({ row }, at) => [row, paths[at]]))];
     const [x, y] = [0, 1].map((axis) => paths.flatMap((path) => [path[axis], path[2 + axis], null]));
-    const marker = { ...CHARTS.map.data[0].marker, size: paths.flatMap(() => [0, 8, 0]) };
+    const marker = { ...CHARTS.map.data[0].marker, size: lines.flatMap(({ moved }) => [0, 8 * moved, 0]) };
     const heads = { x: paths.map((path) => path[2]), y: paths.map((path) => path[3]) };
     return [
       { x, y, marker },

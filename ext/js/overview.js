@@ -1,5 +1,6 @@
 // The overview: a line per table, which also chooses the table that the panels show.
 
+import { folded } from "./choice.js";
 import { box, element } from "./dom.js";
 import { about, measure, percent, whole } from "./format.js";
 import { createList } from "./list.js";
@@ -63,8 +64,8 @@ export function createOverview(change) {
   let revealed = null;
 
   function draw({ frame, table }) {
-    const wanted = filter.value.trim().toLowerCase();
-    const tables = frame.tables.filter(({ fullName }) => fullName.toLowerCase().includes(wanted));
+    const wanted = folded(filter.value.trim());
+    const tables = frame.tables.filter(({ fullName }) => folded(fullName).includes(wanted));
     filter.hidden = frame.tables.length < FILTER_FROM;
     list.show(tables, ({ index }) => index === table.index);
     if (revealed !== table.index) list.reveal();

@@ -21,7 +21,7 @@ function facts(line) {
   const from = (step) => (step == null ? "" : ` since step ${whole(step)}`);
   const lookups = counted(line.lookups, "lookup");
   const counts = line.countFrom == null ? `${lookups}, ${steps}` : lookups + from(line.countFrom);
-  return `${counts}. Drift ${measure(line.drift)}${from(line.driftFrom)}.`;
+  return `${counts}.${line.drift == null ? "" : ` Drift ${measure(line.drift)}${from(line.driftFrom)}.`}`;
 }
 
 /** A frame's checkpoints, up to the row as it is now. */
@@ -47,8 +47,9 @@ export function createRowDetail(change) {
   async function draw({ Plotly, frame, table, row }, line, answer) {
     if (answer) [line] = records(answer.line);
     setText(title, line?.label ? `Row ${row}: ${line.label}` : `Row ${row}`);
-    setText(summary, facts(line));
-    const waiting = frame.offline ? "A file has no model to compare rows in." : "Waiting…";
+    const behind = answer && answer.steps !== frame.steps;
+    setText(summary, facts(line) + (behind ? ` As of step ${whole(answer.steps - 1)}.` : ""));
+    const waiting = frame.offline ? "There is no model here to compare rows in." : "Waiting…";
     const neighbours = answer?.neighbours ?? waiting;
     list.node.hidden = typeof neighbours === "string";
     absent.hidden = !list.node.hidden;

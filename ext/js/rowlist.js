@@ -46,4 +46,4 @@ export const ROW_COLUMNS = [
 
 /** Clicking a line opens that row's detail. */
 export const createRowList = (className, change, columns = ROW_COLUMNS) =>
-  createList(`rv-rows ${className}`, columns, ({ row }) => change({ row }));
+  createList(`rv-rows ${className}`, columns, ({ row }) => change({ row, reveal: "row" }));

@@ -1,6 +1,6 @@
 // The panel of strides: a line per feature, and the chosen feature's distributions.
 
-import { createChart, leftOut } from "./chart.js";
+import { createChart } from "./chart.js";
 import { box, section } from "./dom.js";
 import { about, decimal, percent, whole } from "./format.js";
 import { records } from "./frame.js";
@@ -86,7 +86,7 @@ export function createStridesPanel(change) {
   async function draw({ Plotly, frame, table, feature: wanted }) {
     const features = frame.features.map((f) => ({ ...f, tableName: frame.tables[f.table].name }));
     const own = features.filter((f) => f.table === table.index);
-    const feature = own.find((f) => f.name === wanted) ?? own[0];
+    const feature = own.find((f) => f.name === wanted || f.name.startsWith(`${wanted} (call `)) ?? own[0];
     const subject = `${table.index} ${feature?.name}`;
     list.node.hidden = !features.length;
     list.show(features, (f) => f === feature);
@@ -105,7 +105,7 @@ export function createStridesPanel(change) {
     );
     lengths.remark(detail && tailRemark(detail.lengths));
     if (!detail) {
-      const reason = feature ? leftOut(frame) : "No batches yet.";
+      const reason = feature ? frame.leftOut : "No batches yet.";
       return charts.forEach((chart) => chart.say(reason));
     }
     const both = [barTrace(detail.strides, "Stride"), barTrace(detail.distinct, "Deduplicated")];

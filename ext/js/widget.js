@@ -1,10 +1,10 @@
-// The adapter between anywidget and the dashboard. recviz/widgets/_widget.py is its other end.
+// The adapter between anywidget and the dashboard.
 
 import { mountDashboard } from "./dashboard.js";
 import { importPlotly } from "./library.js";
+import { connect } from "./link.js";
 
 const PAGE_PLOTLY = Symbol.for("recviz.plotly");
-const PAGE_DOORS = Symbol.for("recviz.doors");
 
 async function fetchPlotly(model) {
   try {
@@ -12,7 +12,7 @@ async function fetchPlotly(model) {
   } catch {
     // This front end keeps widgets apart. The kernel answers once no cell is running.
     return new Promise((resolve) => {
-      model.on("msg:custom", (message, [bytes]) => message.here === "plotly" && resolve(bytes));
+      model.on("msg:custom", (message, bytes) => message.here === "plotly" && resolve(bytes[0]));
       model.send({ need: "plotly" });
     });
   }
@@ -25,77 +25,24 @@ function sharedPlotly(model) {
   }));
 }
 
-/** JupyterLab takes a subshell's "idle" for the kernel's, and would say so while a cell trains. */
-function keepStatusTrue(kernel) {
-  const ended = new WeakSet();
-  kernel.iopubMessage.connect((_, { content, parent_header: parent }) => {
-    if (content.execution_state !== "idle") return;
-    const requests = [...(kernel._futures?.values() ?? [])].map(({ msg }) => msg.header);
-    const cells = requests.filter(({ msg_type }) => msg_type === "execute_request");
-    const own = cells.find(({ msg_id }) => msg_id === parent.msg_id);
-    if (own) ended.add(own);
-    else if (cells.some((cell) => !ended.has(cell))) kernel._updateStatus("busy");
-  });
-}
-
-/** A comm on a subshell, which the kernel hears while a cell runs. */
-async function openSideDoor(kernel) {
-  const comm = kernel.createComm("recviz");
-  comm.commsOverSubshells = "perComm";
-  await comm.subshellStarted;
-  comm.open({});
-  return comm;
-}
-
-async function sideDoor(model) {
-  const kernel = model.widget_manager?.kernel;
-  if (!kernel?.supportsSubshells) return null;
-  // One for the page, since each costs the kernel a thread. A restart closes it.
-  const doors = (globalThis[PAGE_DOORS] ??= new WeakMap());
-  const known = doors.get(kernel);
-  if (!known) keepStatusTrue(kernel);
-  if (known && (await known).isDisposed && doors.get(kernel) === known) doors.delete(kernel);
-  if (!doors.has(kernel)) doors.set(kernel, openSideDoor(kernel));
-  return doors.get(kernel);
-}
-
-/** Returns a function that tells the kernel which table this view shows. */
-function lookerOf(model, view) {
-  let [shown, serial] = [null, 0];
-  return (look) => {
-    if (shown === look) return;
-    const message = { look: (shown = look), view, serial: ++serial };
-    model.send(message);
-    const widget = model.get("address");
-    sideDoor(model).then((comm) => comm?.send({ ...message, widget })).catch(console.warn);
-  };
-}
-
-function kernelOf(model, view) {
-  let serial = 0;
-  let awaited = null;
-  model.on("msg:custom", (message) => {
-    if (awaited && message.answer === awaited.ask) awaited.onAnswer(message);
-  });
-  return {
-    choice: model.get("choice"),
-    select: (choice) => model.send({ select: choice, view, serial: ++serial }),
-    ask(question, onAnswer) {
-      awaited = { ask: `${view} ${++serial}`, onAnswer };
-      model.send({ ...question, ask: awaited.ask });
-    },
-  };
+/** Run All leaves a notebook at its last cell, where nothing happens until training is over. */
+function comeIntoView(el) {
+  const cell = el.closest(".jp-Cell");
+  const notebook = cell?.closest(".jp-Notebook.jp-mod-commandMode");
+  const last = notebook && [...notebook.querySelectorAll(".jp-Cell")].at(-1);
+  const running = cell?.querySelector(".jp-InputPrompt")?.textContent.includes("*");
+  if (running && last?.matches(".jp-mod-active")) el.scrollIntoView({ block: "start" });
 }
 
 export default {
   render({ model, el }) {
-    const view = Math.random().toString(36).slice(2);
-    const [onLook, kernel] = [lookerOf(model, view), kernelOf(model, view)];
-    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), onLook, kernel });
-    const traits = ["frame", "status", "message"];
+    const traits = ["frame", "status", "message", "from_log"];
     const update = () => dashboard.update(...traits.map((name) => model.get(name)));
+    const kernel = connect(model, { onChange: update, onChoice: (rows) => dashboard.adopt(rows) });
+    const dashboard = mountDashboard(el, { plotly: sharedPlotly(model), kernel });
     for (const name of traits) model.on(`change:${name}`, update);
     update();
-    return dashboard.destroy;
+    if (model.get("status") === "live") dashboard.onShow = () => comeIntoView(el);
+    return () => (kernel.close(), dashboard.destroy());
   },
 };

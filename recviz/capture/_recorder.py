@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from threading import get_ident
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from torch import nn
 
+from recviz.capture._errands import Errands
 from recviz.capture._history import next_checkpoint
 from recviz.capture._labels import read_labels, read_watched
 from recviz.capture._options import Options, apply_padding, check_optimizer, read_fields
@@ -61,8 +62,11 @@ class Recorder:
         # timed, they are taken to last a second: the first are often the slowest.
         now = monotonic()
         self._step_times, self._trainer = (now - 3, now - 2, now - 1), get_ident()
-        # What other threads want read between steps, by who wants it.
-        self._wanted: dict[str, Callable[[State], None]] = {}
+        # When the latest did, by the calendar.
+        self._time = time()
+        # What other threads want read between steps together with the counts, by who wants it.
+        self._wanted: dict[object, Callable[[State], None]] = {}
+        self._errands = Errands()
         # If the worker is busy, that can wait for one step.
         self._put_off = False
         # As a hook, the user's `step()` also works inside compiled code.
@@ -189,19 +193,31 @@ class Recorder:
         """The only moments at which weights are read while training runs."""
         _, second, third = self._step_times
         self._step_times, self._trainer = (second, third, monotonic()), get_ident()
+        self._time = time()
         if self._loading:  # TorchRec loads some modules in a way that runs no hook afterwards.
             self._loaded()
         if (self._wanted or self._clock.step >= self._stop_at) and (state := self._state):
             try:
                 if self._clock.step >= self._stop_at:
                     self._checkpoint(state, self._clock.step)
-                if self._wanted and state.counting.acquire(blocking=self._put_off):
+                waits = self._put_off and not state.is_busy_with_every_row
+                if self._wanted and state.counting.acquire(blocking=waits):
                     try:
                         self._serve(state)
                     finally:
                         state.counting.release()
                 self._put_off = bool(self._wanted)
                 state.worker.wake()
+            except Exception as error:
+                state.lose((), error)
+        if self._errands.waiting:
+            self._run_errands()
+
+    def _run_errands(self) -> None:
+        if state := self._state:
+            try:
+                with state.reading():
+                    self._errands.run()
             except Exception as error:
                 state.lose((), error)
 
@@ -268,6 +284,7 @@ class Recorder:
         state, self._state = self._live(), None
         state.close()
         self._wanted.clear()
+        self._errands.waiting.clear()
         self._clock = Passes()
         del self._found, self._new_state, self._children
         del self._reads, self._operations, self._optimizers

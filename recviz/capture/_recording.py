@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from queue import Empty, SimpleQueue
-from threading import get_ident
-from typing import Any
+from threading import Event, get_ident
+from typing import Any, TypeVar
 
 import numpy as np
 
 from recviz._names import listing, resolve
-from recviz.capture._neighbours import nearest
+from recviz.capture._neighbours import cosines, nearest
 from recviz.capture._one_rank import lines_alone, summary_alone, table_alone
 from recviz.capture._recorder import Recorder
 from recviz.capture._state import Readings, State
 from recviz.capture._tracked import TrackedTable
 from recviz.count._notes import sampling_notes
 from recviz.count._summary import RankState, RowLines, Summary, TableSummary, find_row
-from recviz.run._record import Record, with_all_rows
+from recviz.run._record import Record
 
-# Seconds between looks at whether training has paused, for a question that waits for a step.
-_LOOK_AGAIN = 0.5
+_Item = TypeVar("_Item")
 
 
 class Recording(Recorder):
@@ -31,6 +28,8 @@ class Recording(Recorder):
 
     # Why the log could not be written, if it could not.
     log_failure: str | None = None
+    # What the user calls the model, if the magic knows.
+    expression = ""
     _final: Record | None = None
 
     @property
@@ -58,15 +57,19 @@ class Recording(Recorder):
             for remapping in filter(None, (tracked.table.remapping for tracked in state.tables)):
                 remapping.collect(wait=True)
 
-    def ask(self, tables: Collection[int]) -> None:
-        self._ask("summary", tables, lambda state, found: setattr(state, "fresh", found))
+    def ask(self, who: int, tables: Collection[int], arrived: Callable[[], None]) -> None:
+        def keep(state: State, found: tuple[TableSummary, ...]) -> None:
+            state.fresh[who] = found
+            arrived()
 
-    def totals(self) -> Summary:
+        self._ask(who, tables, keep)
+
+    def totals(self, who: int) -> Summary:
         state = self._state
         if state is None:
             return self.summary()
         with state.counted(wait=False):
-            fresh, state.fresh = state.fresh, ()
+            fresh = state.fresh.pop(who, ())
             return self._for_users(self._summary(state, fresh, self._clock.steps))
 
     def _read_now(self, state: State, tables: Sequence[TrackedTable]) -> tuple[TableSummary, ...]:
@@ -77,7 +80,7 @@ class Recording(Recorder):
 
     def _ask(
         self,
-        who: str,
+        who: object,
         tables: Collection[int] | None,
         then: Callable[[State, tuple[TableSummary, ...]], None],
     ) -> None:
@@ -113,6 +116,7 @@ class Recording(Recorder):
                 *sampling_notes(totals),
             ),
             self._muted,
+            self._time,
         )
 
     def _for_users(self, part: Summary) -> Summary:
@@ -120,23 +124,50 @@ class Recording(Recorder):
         return replace(summary, notes=(failure, *summary.notes)) if failure else summary
 
     def rows(self, index: int) -> tuple[TableSummary, RowLines]:
-        """One table with all its rows. While training runs, only its summary's have a drift."""
-        answers: SimpleQueue[tuple[TableSummary, RowLines]] = SimpleQueue()
-
-        def answer(state: State, found: tuple[TableSummary, ...]) -> None:
-            answers.put((found[0], state.tables[index].counts.all_lines()))
-
-        while (state := self._state) and not self.may_read:
-            self._ask(f"rows {id(answers)}", [index], answer)
-            with suppress(Empty):
-                rows = _with_known_drift(*answers.get(timeout=_LOOK_AGAIN))
-                return table_alone(*with_all_rows(*rows), self._ranks)
+        """One table with all its rows. Until it is detached, their drift needs `with_drift`."""
+        state = self._state
         if state is None:
             return self.record().rows(index)
-        with self._lock, state.counted():
-            (summary,) = self._read_now(state, state.tables[index : index + 1])
-            rows = state.tables[index].read_all(summary)
-        return table_alone(*with_all_rows(*rows), self._ranks)
+        tracked = state.tables[index]
+        with state.counted(wait=self.may_read), state.busy_with_every_row([tracked]):
+            table, lines = tracked.summary_of_counts(self._clock.steps), tracked.counts.all_lines()
+        if remapping := tracked.table.remapping:
+            remapping.collect(wait=False)
+            (lines,) = self._in_turns(state, map(tracked.named, [lines]))
+        table = replace(table, labels=tracked.labels_for(lines.row, lines.raw_id))
+        return table_alone(table, lines, self._ranks)
+
+    def with_drift(self, index: int, lines: RowLines, dropped: Event | None = None) -> RowLines:
+        state = self._state
+        if state is None or not len(lines):
+            return lines
+        tracked = state.tables[index]
+        if sum(stop - start for start, stop in tracked.table.columns) < tracked.table.dim:
+            return lines
+        return tracked.measured(lines, self._in_turns(state, tracked.values(lines), dropped))[0]
+
+    def _in_turns(
+        self, state: State, work: Iterator[_Item], dropped: Event | None = None
+    ) -> Iterator[_Item]:
+        """The items of `work`, which reads weights: between steps, or by this thread in a pause."""
+
+        def meanwhile() -> None:
+            if dropped is not None and dropped.is_set():
+                raise RuntimeError("A later question has taken this one's place.")
+            if self._state is not state:
+                raise RuntimeError("The tracker was reset or detached while its rows were read.")
+            if self.may_read:
+                with self._lock:
+                    self._run_errands()
+
+        return self._errands.in_turns(work, meanwhile)
+
+    def between_steps(self, errand: Callable[[], None]) -> None:
+        self._errands.waiting.append(errand)
+
+    @property
+    def model(self) -> Any:
+        return self._root()
 
     def part(self) -> Record:
         """This rank's part of the run, up to date, with the drift of every row."""
@@ -164,26 +195,23 @@ class Recording(Recorder):
         """
 
         def copy(state: State, found: tuple[TableSummary, ...]) -> None:
-            with state.busy_with_every_row():
+            with state.busy_with_every_row(state.tables):
                 lines = [tracked.counts.all_lines() for tracked in state.tables]
             deliver(partial(_running_part, self._summary(state, found, found[0].steps), lines))
 
         self._ask("log", None, copy)
         self._serve_in_pause()
 
-    def neighbours(self, name: str, row: int | str, k: int) -> dict[str, Any]:
-        with self._lock:
-            state = self._live()
-            tables = {tracked.table.name: tracked for tracked in state.tables}
-            tracked = tables[resolve(name, {n: t.table.aliases for n, t in tables.items()})]
-            table = tracked.table
-            with state.counted():
-                lines = tracked.named(tracked.counts.all_lines())
-                labels = tracked.labels_for(lines.row, lines.raw_id)
-                number = find_row(row, table.name, table.rows, labels)
-                rows, cosines = nearest(table, lines.row - table.first_row, number, k)
-        names = [None] * len(rows) if labels is None else labels.of(rows)
-        return {"row": rows, "label": names, "similarity": cosines}
+    def neighbours(
+        self, name: str, row: int | str, k: int, dropped: Event | None = None
+    ) -> dict[str, Any]:
+        state = self._live()
+        names = {tracked.table.name: tracked.table.aliases for tracked in state.tables}
+        index = list(names).index(resolve(name, names))
+        (table, lines), own = self.rows(index), state.tables[index].table
+        work = cosines(own, lines.row, find_row(row, table.name, table.rows, table.labels))
+        rows, best = nearest(self._in_turns(state, work, dropped), k)
+        return {"row": rows, "label": table.labels_of(rows), "similarity": best}
 
     def detach(self) -> None:
         """Swap all that knows the model for the last record."""

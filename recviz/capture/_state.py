@@ -117,8 +117,8 @@ class State:
         self._stand_in: dict[TrackedTable, Choice] | None = None
         # After how many steps each table last had a state dict loaded, if training had begun.
         self.loaded_late: dict[str, int] = {}
-        # The summaries that a dashboard asked for, until it comes for them.
-        self.fresh: tuple[TableSummary, ...] = ()
+        # The summaries that each dashboard asked for, until it comes for them.
+        self.fresh: dict[object, tuple[TableSummary, ...]] = {}
 
     # The training thread's part.
 
@@ -185,15 +185,21 @@ class State:
         if choices is None:
             with self.counted(wait=False):
                 choices = {tracked: tracked.choose() for tracked in tables}
-        with bookkeeping():
-            if not is_repeater():  # Those read only in a pause, and one of these may be capturing.
-                follow(list(self._buffer.streams))
+        with self.reading():
             wanted = [(tracked.starts, choices[tracked].rows) for tracked in tables]
             seen = [
                 (t, self._seen(t.table, choices[t], values, transfer))
                 for t, values in zip(tables, read_together(wanted, transfer), strict=True)
             ]
             self._buffer.seal(Reading(seen, then, transfer))
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around whatever reads weights."""
+        with bookkeeping():
+            if not is_repeater():  # Those read only in a pause, and one of these may be capturing.
+                follow(list(self._buffer.streams))
+            yield
 
     def _seen(self, table: Table, choice: Choice, values: np.ndarray | None, by: Transfer) -> Seen:
         clock, raw_ids = self._clock, None
@@ -250,14 +256,18 @@ class State:
             pass
 
     @contextmanager
-    def busy_with_every_row(self) -> Iterator[None]:
+    def busy_with_every_row(self, tables: Iterable[TrackedTable]) -> Iterator[None]:
         """For whoever is about to hold `counting` for longer than a step should wait."""
-        if sum(tracked.counts.store.size for tracked in self.tables) > _MANY_ROWS:
+        if sum(tracked.counts.store.size for tracked in tables) > _MANY_ROWS:
             self._stand_in = {tracked: tracked.choose() for tracked in self.tables}
         try:
             yield
         finally:
             self._stand_in = None
+
+    @property
+    def is_busy_with_every_row(self) -> bool:
+        return self._stand_in is not None
 
     def locks(self) -> list[Any]:
         """In the order in which they may be taken. Each table's own is taken only inside these."""

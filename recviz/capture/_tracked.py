@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ from recviz.count._summary import (
 )
 from recviz.count._table import TableCounts, distinct
 from recviz.model import Table, Unreadable
-from recviz.model._tensors import as_array
+from recviz.model._transfer import Transfer
 
 # How many rows have a history for being hot, typical or never looked up, and how many a vector.
 _FOLLOWED_ROWS, _TYPICAL_ROWS, _UNTOUCHED_ROWS, _VECTORS = 20, 256, 64, 100
@@ -61,6 +61,10 @@ class Seen(NamedTuple):
     # As in a Sight.
     learned: int
     accumulation: int
+
+
+# A span of some lines, and their rows' values on their way to the host, if they can be read.
+Values = tuple[slice, np.ndarray | None, Transfer]
 
 
 class _Progress(NamedTuple):
@@ -305,6 +309,12 @@ class TrackedTable:
             labels=self.labels_for(lines.row, lines.raw_id),
         )
 
+    def summary_of_counts(self, steps: int) -> TableSummary:
+        """Without whatever needs the weights as they are now."""
+        return self.summary(
+            Seen(self.choose(), None, False, 0, self.table.traits(), None, 0, 1), steps
+        )
+
     def _vectors(self, choice: Choice, now: np.ndarray | None) -> Vectors:
         if now is None or not len(rows := np.sort(choice.heavy[:_VECTORS])):
             return Vectors.none(self.table.dim)
@@ -320,7 +330,8 @@ class TrackedTable:
 
         It reads weights, so it is for the training thread, or for the user who asks.
         """
-        lines, non_finite = self._read_lines(self.named(self.counts.all_lines()))
+        lines = self.named(self.counts.all_lines())
+        lines, non_finite = self.measured(lines, self.values(lines))
         touched = -1 if summary.halvings else summary.touched
         drift, halvings = (
             self._history.points(point_of(lines, summary.steps, touched)),
@@ -344,19 +355,24 @@ class TrackedTable:
         if self.table.stored_rows is None or self._ranks == 1:
             return lines
         rows = self.starts.rows()
-        return self._read_lines(
-            self.counts.lines(np.union1d(lines.row, rows[self.counts.is_counted(rows)]))
-        )[0]
+        lines = self.counts.lines(np.union1d(lines.row, rows[self.counts.is_counted(rows)]))
+        return self.measured(lines, self.values(lines))[0]
 
-    def _read_lines(self, lines: RowLines) -> tuple[RowLines, int]:
-        """With their drift; and how many are not finite."""
+    def values(self, lines: RowLines) -> Iterator[Values]:
+        """Reads weights, a block at a time. It does not need the counter."""
+        block = max(1, BLOCK // max(1, self.table.dim))
+        for span in (slice(at, at + block) for at in range(0, len(lines), block)):
+            values, transfer = self.starts.read(lines.row[span] - self.table.first_row), Transfer()
+            yield span, None if values is None else transfer.start(values), transfer
+
+    def measured(self, lines: RowLines, blocks: Iterable[Values]) -> tuple[RowLines, int]:
+        """With the drift of their `values`, and how many are not finite. Nor does this need it."""
         non_finite, halvings = 0, self.drift_halvings
         names = ("drift", "drift_from", "measured", "typical")
         lines = replace(lines, **{name: getattr(lines, name).copy() for name in names})
-        block = max(1, BLOCK // max(1, self.table.dim))
-        for span in (slice(at, at + block) for at in range(0, len(lines), block)):
-            values = self.starts.read(lines.row[span] - self.table.first_row)
-            now = None if values is None else floats(as_array(values.cpu()))
+        for span, values, transfer in blocks:
+            transfer.wait()
+            now = None if values is None else floats(values)
             some = self._with_drift(lines[span], now, halvings)
             non_finite += count_non_finite(
                 some, now, self.table.stores(some.row - self.table.first_row)

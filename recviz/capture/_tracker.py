@@ -121,11 +121,14 @@ class Tracker:
 
         return Run(self._recording.record())
 
-    def show(self) -> Dashboard:
-        """Show the live dashboard. Outside a notebook, print a summary."""
+    def show(self, *, display: bool = True) -> Dashboard:
+        """Show the live dashboard. Outside a notebook, print a summary.
+
+        With `display=False` nothing appears until you place the result's `widget`.
+        """
         from recviz.widgets._dashboard import show_tracker
 
-        return show_tracker(self._recording, self)
+        return show_tracker(self._recording, self, display)
 
     def neighbours(self, table: str, row: int | str, k: int = 10) -> pl.DataFrame:
         """The `k` rows looked up so far that are closest to a row or label, by cosine, now.
@@ -173,6 +176,10 @@ class Tracker:
 
     def _ipython_display_(self) -> None:
         self.show()
+
+    def _display_(self) -> object:
+        """What marimo shows."""
+        return self.show(display=False).widget
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tracker kept on the model, as in a LightningModule, must not stop it being copied.

@@ -417,6 +417,8 @@ class Summary:
     notes: tuple[str, ...]
     # The kinds of finding that the user does not want to see.
     muted: tuple[str, ...] = ()
+    # The Unix time of the latest step, or with none, of attaching. Older stored runs have none.
+    time: float | None = None
 
     def index(self, name: str) -> int:
         """The place in `tables` of the one that a user means."""

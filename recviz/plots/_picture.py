@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from functools import cache
 from textwrap import wrap
 from typing import Any
@@ -11,18 +12,23 @@ from unicodedata import combining, normalize
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from recviz._names import clipped, short_names
+from recviz._names import clipped, moment, short_names
 from recviz.count._summary import Summary, TableSummary
 from recviz.plots import _bins, _charts
 from recviz.run import _features, _views
 from recviz.run._findings import shown
 
 WIDTH = 940
+_STATIC = (
+    "A static picture; the run may have gone on since. The live dashboard needs the kernel, "
+    "and after a page reload returns when the running cell ends."
+)
 _MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS = 4, 8, 3, 4
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112
 INK, FAINT, _RULE, _BLANK = "#1f2933", "#66707c", "#ccd2d9", "#f1f3f5"
 # Device pixels per CSS pixel, for sharp text on dense screens. Positions are in CSS pixels.
 _SCALE = 2
+_PUNCTUATION = str.maketrans("‘’“”–—×≈", "''\"\"--x~")
 _VIRIDIS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30")
 _ANCHORS = np.array([ImageColor.getrgb(colour) for colour in (*_VIRIDIS, "#fde725")])
 _SHADES = np.array([np.interp(np.linspace(0, 8, 32), range(9), tone) for tone in _ANCHORS.T]).T
@@ -31,6 +37,20 @@ _SHADES = np.array([np.interp(np.linspace(0, 8, 32), range(9), tone) for tone in
 @cache
 def _font(size: float) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
     return ImageFont.load_default(round(11 * size * _SCALE))
+
+
+def _drawable(text: str) -> str:
+    """Pillow's own font has ASCII letters alone, so accents go, and other scripts are left out."""
+    bare = "".join(c for c in normalize("NFKD", " ".join(text.splitlines())) if not combining(c))
+    return re.sub(r"[^ -~]+( +[^ -~]+)*", "...", bare.translate(_PUNCTUATION))
+
+
+def _named(text: str | None, instead: str) -> str:
+    """`text` if all of it can be drawn. Otherwise `instead`, with whatever is left to read."""
+    rest = _drawable(text or "")
+    if text and "..." not in rest.removesuffix("..." if text.endswith("…") else ""):
+        return rest
+    return f"{instead} {rest}" if re.search(r"\w", rest) else instead
 
 
 def _text(
@@ -42,10 +62,9 @@ def _text(
     align: str = "l",
     size: float = 1,
 ) -> None:
-    """`align` is "l", "m" or "r". Pillow's own font has ASCII letters alone, so accents go."""
-    bare = "".join(c for c in normalize("NFKD", " ".join(text.splitlines())) if not combining(c))
+    """`align` is "l", "m" or "r"."""
     draw, place = ImageDraw.Draw(image), (x * _SCALE, (y - 2) * _SCALE)
-    draw.text(place, bare, colour, _font(size), anchor=f"{align}a")
+    draw.text(place, _drawable(text), colour, _font(size), anchor=f"{align}a")
 
 
 def _fill(
@@ -143,7 +162,7 @@ def _table(image: Image.Image, y: int, table: TableSummary, name: str, steps: in
     for line, label in enumerate(table.labels_of(hot.row)):
         below = y + 32 + (line + 3) * _LINE
         _text(image, 44, below, _short(hot.lookups[line]), align="r")
-        _text(image, 52, below, clipped(label or f"row {hot.row[line]}", 33))
+        _text(image, 52, below, clipped(_named(label, f"row {hot.row[line]}"), 33))
     _heatmap(image, 298, y + 24, _views.grid_by_row(table), ranked=False)
     _heatmap(image, 520, y + 24, _views.grid_by_popularity(table), ranked=True)
     _drift(image, 750, y + 24, table, steps)
@@ -180,7 +199,7 @@ def _finding_lines(summary: Summary) -> list[tuple[str, str]]:
     lines = [
         ("" if place else finding.severity, text)
         for finding in found[:_MOST_FINDINGS]
-        for place, text in enumerate(wrap(finding.message, 138, max_lines=2, placeholder="…"))
+        for place, text in enumerate(wrap(finding.message, 136, max_lines=2, placeholder="…"))
     ]
     more = len(found) - _MOST_FINDINGS
     return [*lines, ("", f"{more:,} more in run.findings()")] if more > 0 else lines
@@ -189,16 +208,18 @@ def _finding_lines(summary: Summary) -> list[tuple[str, str]]:
 def picture(summary: Summary | None) -> bytes:
     """A PNG to be shown `WIDTH` pixels wide. Its size does not grow with the run."""
     if summary is None:
-        image = Image.new("RGB", (WIDTH * _SCALE, (34) * _SCALE), "white")
-        _text(image, 12, 10, "recviz   waiting for a run to be written", size=1.25)
+        image = Image.new("RGB", (WIDTH * _SCALE, 50 * _SCALE), "white")
+        _text(image, 12, 10, f"recviz   no run had been written on {moment()}", size=1.25)
+        _text(image, 12, 30, _STATIC, FAINT)
         return _png(image)
     every = summary.tables
-    names = short_names(table.name for table in every)
+    short = short_names(table.name for table in every)
+    names = {name: _named(short[name], f"table {at}") for at, name in enumerate(short, start=1)}
     tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if summary.steps else 0]
     features = _feature_lines(summary, names)
     notes = [clipped(f"Note: {note}", 150) for note in summary.notes[:_MOST_NOTES]]
     found = _finding_lines(summary)
-    top = 50 + len(found) * _LINE + 4 * bool(found)
+    top = 50 + _LINE + len(found) * _LINE + 4 * bool(found)
     y = top + len(tables) * _TABLE_HEIGHT
     image = Image.new(
         "RGB", (WIDTH * _SCALE, (y + (len(features) + len(notes) + 1) * _LINE) * _SCALE), "white"
@@ -213,12 +234,14 @@ def picture(summary: Summary | None) -> bytes:
     )
     legend = "Colour is lookups per row per step, on a log scale; ~ marks an estimate. "
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
-    _text(image, 12, 30, legend if tables else "No steps were recorded.", FAINT)
-    _text(image, WIDTH - 12, 12, "Static picture: run the notebook to explore", FAINT, align="r")
+    _text(image, 12, 30, _STATIC, FAINT)
+    _text(image, 12, 30 + _LINE, legend if tables else "No step had run by then.", FAINT)
+    if summary.time:
+        _text(image, WIDTH - 12, 10, f"as of {moment(summary.time)}", align="r", size=1.25)
     for place, (severity, text) in enumerate(found):
         colour = _charts.BLUE if severity == "info" else _charts.RED
-        _text(image, 12, 48 + place * _LINE, severity.upper(), colour)
-        _text(image, 66, 48 + place * _LINE, text)
+        _text(image, 12, 63 + place * _LINE, severity.upper(), colour)
+        _text(image, 74, 63 + place * _LINE, text)
     for place, table in enumerate(tables):
         _table(image, top + place * _TABLE_HEIGHT, table, names[table.name], summary.steps)
     _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)

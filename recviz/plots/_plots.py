@@ -187,7 +187,7 @@ class Plots:
         labels = own.labels_of(flat.row)
         x, y = np.stack([flat.start, flat.now, flat.now * np.nan], axis=1).reshape(-1, 2).T
         figure = go.Figure(CHARTS["map"])
-        figure.data[0].update(x=x, y=y, marker_size=[0, 9, 0] * len(flat.row))
+        figure.data[0].update(x=x, y=y, marker_size=np.outer(flat.has_arrow, [0, 9, 0]).ravel())
         text = [
             f"{plain(label)}<br>Row {row}" if label else f"Row {row}"
             for row, label in zip(flat.row, labels, strict=True)

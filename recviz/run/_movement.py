@@ -60,6 +60,13 @@ class RowMap(NamedTuple):
     # The share of the variance that the two show.
     explained: float
 
+    @property
+    def has_arrow(self) -> np.ndarray:
+        """Whether each row has moved by about a pixel of the map, at least."""
+        both = np.concatenate([self.start, self.now])
+        extent = np.ptp(both, axis=0) if len(both) else 0
+        return np.asarray((np.abs(self.now - self.start) > np.max(extent) / 400).any(axis=1))
+
 
 def row_map(table: TableSummary) -> RowMap:
     """The hottest rows, less any that are not finite."""

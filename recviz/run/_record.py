@@ -19,6 +19,8 @@ class Record:
     summary: Summary
     # In the order of the summary's tables.
     lines: tuple[RowLines, ...]
+    # Of the folder that it was loaded from.
+    name: str = ""
 
     @classmethod
     def of(cls, summary: Summary, tables: Iterable[tuple[TableSummary, RowLines]]) -> Record:

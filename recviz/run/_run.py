@@ -297,14 +297,16 @@ class Run:
             raise ValueError(f"hot is {hot!r}. Give a whole number of rows, 1 or more.")
         return Comparison(self._record, other._record, hot, tables or {})
 
-    def to_html(self, path: str | os.PathLike[str]) -> None:
+    def to_html(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
         """Write the interactive dashboard as one file under 8 MB, which needs no network.
 
         It replaces the file in one step. Tables that do not fit, the least busy, have no charts.
+        It is headed by the run's date and `title`: by default the name of the folder that the run
+        was loaded from, or else the file's.
         """
         from recviz.widgets._page import write
 
-        write(self._record, Path(path).expanduser())
+        write(self._record, Path(path).expanduser(), title)
 
     def __repr__(self) -> str:
         return as_text("Run", self._record.summary)
@@ -313,6 +315,12 @@ class Run:
         from recviz.widgets._dashboard import show_record
 
         show_record(self._record, self)
+
+    def _display_(self) -> object:
+        """What marimo shows."""
+        from recviz.widgets._dashboard import show_record
+
+        return show_record(self._record, self, display=False).widget
 
 
 def load(path: str | os.PathLike[str]) -> Run:

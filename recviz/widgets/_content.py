@@ -11,6 +11,7 @@ from recviz._names import clipped, short_names
 from recviz.count._summary import Summary, TableSummary
 from recviz.run import _features, _views
 from recviz.run._findings import Finding, shown
+from recviz.widgets._evidence import evidence
 
 Json = dict[str, Any]
 
@@ -18,6 +19,8 @@ _NAME_LENGTH = 160
 _MOST_NOTES = 30
 _MOST_FINDINGS = 60
 _TEXT_LENGTH = 600
+# All that a float32 has. The page rounds again, and with fewer would show 1.26486 as 1.27.
+DIGITS = 7
 
 
 def name_text(name: str) -> str:
@@ -26,10 +29,10 @@ def name_text(name: str) -> str:
 
 
 def number(value: float | None) -> float | str | None:
-    """Four digits of `value`. JSON has no NaN or infinity, so those go as text."""
+    """`DIGITS` of `value`. JSON has no NaN or infinity, so those go as text."""
     if value is None:
         return None
-    return float(f"{value:.4g}") if isfinite(value) else str(float(value))
+    return float(f"{value:.{DIGITS}g}") if isfinite(value) else str(float(value))
 
 
 def table_figures(table: TableSummary) -> Json:
@@ -57,13 +60,21 @@ def _feature_line(line: Json, short_name: str, table_index: int) -> Json:
     }
 
 
-def _strip(found: list[Finding], index_of: Mapping[str, int]) -> Json:
+def _strip(found: list[Finding], short: Mapping[str, str], fields: Mapping[str, Json]) -> Json:
     """The gravest findings, and how many there are of each severity."""
+    index_of = {name: index for index, name in enumerate(short)}
+
+    def where(finding: Finding) -> Json | None:
+        feature = finding.feature and name_text(_features.short_feature(finding.feature, short))
+        if finding.table not in index_of:
+            return None
+        return evidence(finding, index_of[finding.table], fields.get(finding.table, {}), feature)
+
     lines = [
         {
             "kind": finding.kind,
             "severity": finding.severity,
-            "table": index_of.get(finding.table or ""),
+            "evidence": where(finding),
             "message": clipped(finding.message, _TEXT_LENGTH),
         }
         for finding in found[:_MOST_FINDINGS]
@@ -72,9 +83,12 @@ def _strip(found: list[Finding], index_of: Mapping[str, int]) -> Json:
 
 
 def overview(
-    summary: Summary, figures: Mapping[str, Json], found: Mapping[str, list[Finding]]
+    summary: Summary,
+    figures: Mapping[str, Json],
+    found: Mapping[str, list[Finding]],
+    fields: Mapping[str, Json],
 ) -> Json:
-    """`figures` and `found` are by table, from the last summary that each had."""
+    """`figures`, `found` and `fields` are by table, from the last summary that each had."""
     short = short_names(table.name for table in summary.totals)
     index_of = {name: index for index, name in enumerate(short)}
     notes = [clipped(note, _TEXT_LENGTH) for note in summary.notes[:_MOST_NOTES]]
@@ -85,9 +99,10 @@ def overview(
     }
     return {
         "steps": summary.steps,
+        "time": summary.time,
         "ranks": {**ranks, "lookups": summary.loads()} if len(summary.ranks) > 1 else None,
         "notes": notes,
-        "findings": _strip(shown(summary, found), index_of),
+        "findings": _strip(shown(summary, found), short, fields),
         "tables": [
             {
                 "name": name_text(short[table.name]),

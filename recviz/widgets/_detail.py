@@ -14,7 +14,7 @@ from recviz.count._summary import FOLLOWED, NO_ID, FeatureSummary, RowLines, Sha
 from recviz.plots import _bins
 from recviz.plots._charts import band_data, cache_data, field_layout
 from recviz.run import _cache, _features, _movement, _views
-from recviz.widgets._content import Json, number
+from recviz.widgets._content import DIGITS, Json, number
 
 _GRID_SIDE, _BARS, _LISTED_ROWS, _SAMPLED_ROWS, _LABEL_LENGTH = 128, 64, 50, 600, 80
 _HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS = 40, 24, 256
@@ -22,10 +22,12 @@ _HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS = 40, 24, 256
 _CURVE_ENTRIES = 1 << 17
 
 
-def numbers(values: np.ndarray, known: np.ndarray | bool = True) -> list[float | str | None]:
+def numbers(
+    values: np.ndarray, known: np.ndarray | bool = True, digits: int = DIGITS
+) -> list[float | str | None]:
     """`number` of each value that is `known`, several times faster than one by one."""
     with np.errstate(all="ignore"):
-        places = 3 - np.floor(np.log10(np.abs(values)))
+        places = digits - 1 - np.floor(np.log10(np.abs(values)))
         plain = (np.abs(places) < 20) & known
         scale = 10.0 ** np.abs(places)
         up, down = (values * scale).round() / scale, (values / scale).round() * scale
@@ -43,6 +45,8 @@ def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH
         "first": lines.first_step.tolist(),
         "last": lines.last_step.tolist(),
     }
+    if not lines.trained.all():
+        columns["trained"] = lines.trained.astype(int).tolist()
     if table.traits.remapped:  # As text, since JavaScript would round a large one.
         columns["rawId"] = [None if raw == NO_ID else str(raw) for raw in lines.raw_id.tolist()]
     if table.fields:
@@ -141,11 +145,12 @@ def _histories(table: TableSummary) -> Json:
 
 def _map(table: TableSummary) -> Json:
     flat = _movement.row_map(table)
-    ends = numbers(np.hstack([flat.start, flat.now]).ravel())
+    ends = numbers(np.hstack([flat.start, flat.now]).ravel(), digits=4)
     return {
         "map": {
             "row": flat.row.tolist(),
             "label": [t and clipped(t, _LABEL_LENGTH // 2) for t in table.labels_of(flat.row)],
+            "moved": flat.has_arrow.astype(int).tolist(),
             "path": [ends[at : at + 4] for at in range(0, len(ends), 4)],
         },
         "explained": number(flat.explained),

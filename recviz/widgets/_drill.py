@@ -1,25 +1,22 @@
-"""What the user has selected, and the kernel's answers about it. See `ext/js/drill.js`.
-
-A choice is a table's index, with either `text` to search for or inclusive ranges of any of `row`,
-`rank`, `step`, `lookups` and `drift`.
-"""
+"""What the user has selected, which all the dashboards of one tracker share."""
 
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, TypeGuard
+from collections.abc import Callable, Collection, Iterator
+from itertools import count
+from typing import Protocol
 
 import numpy as np
 import polars as pl
 
-from recviz._names import clipped
-from recviz.count._estimates import weights_of
-from recviz.count._summary import RowLines, TableSummary
-from recviz.run import _row_frames
-from recviz.widgets import _content, _detail
+from recviz._errors import RecvizWarning
+from recviz.count._summary import Labels
+from recviz.widgets import _host
+from recviz.widgets._answers import Rows
+from recviz.widgets._choice import folded_labels, is_below, is_choice
 from recviz.widgets._content import Json
 from recviz.widgets._source import Source
 
@@ -32,169 +29,130 @@ NOTHING = pl.DataFrame(
         **dict.fromkeys(("count_from", "drift_from"), pl.Int64),
     }
 )
-_RANGES = ("row", "rank", "step", "lookups", "drift")
-_MOST_LISTED, _MOST_TEXT, _LABEL_LENGTH, _NEIGHBOURS = 200, 200, 120, 8
-
 
 _shared: weakref.WeakKeyDictionary[Source, Drill] = weakref.WeakKeyDictionary()
+# By number. The last is the one that was shown or selected in most recently.
+_drills: weakref.WeakValueDictionary[int, Drill] = weakref.WeakValueDictionary()
+_numbers = count(1)
 
 
-def _is_below(value: object, end: float) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value < end
+class Listener(Protocol):
+    def put(self, **traits: object) -> None: ...
 
 
-def _is_range(ends: Any) -> bool:
-    if not isinstance(ends, list) or len(ends) != 2:
-        return False
-    return all(type(end) in (int, float) and abs(end) < 1e300 for end in ends)
+def selection(number: int | None = None) -> pl.DataFrame:
+    """The rows selected in a dashboard, as `Dashboard.selection` gives them.
 
-
-def _is_choice(choice: Any) -> bool:
-    if not isinstance(choice, dict) or not _is_below(choice.get("table"), np.inf):
-        return False
-    keys = choice.keys() - {"table"}
-    if keys == {"text"}:
-        return isinstance(choice["text"], str) and 0 < len(choice["text"]) <= _MOST_TEXT
-    return bool(keys) and all(key in _RANGES and _is_range(choice[key]) for key in keys)
-
-
-def _within(table: TableSummary, lines: RowLines, choice: Json) -> RowLines:
-    lookups = lines.lookups
-    values = {"row": lines.row, "lookups": lookups}
-    values["drift"] = np.where(lines.measured, lines.drift, np.nan)
-    if "rank" in choice:
-        weights = weights_of(table, lines, table.popularity.heavy)
-        order, values["rank"] = np.argsort(-lookups, kind="stable"), np.empty_like(lookups)
-        values["rank"][order] = weights[order].cumsum() - weights[order] + 1
-    kept = np.ones(len(lookups), bool)
-    for key in choice.keys() & values.keys():
-        kept &= (values[key] >= choice[key][0]) & (values[key] <= choice[key][1])
-    if "step" in choice:
-        kept &= (lines.last_step >= choice["step"][0]) & (lines.first_step <= choice["step"][1])
-    return lines[kept]
-
-
-def _described(table: TableSummary, lines: RowLines, rows: np.ndarray) -> pl.DataFrame:
-    """A line for each of the sorted `rows`, even those that the table does not list."""
-    listed = _row_frames.row_frame(replace(table, labels=None), lines[np.isin(lines.row, rows)])
-    frame = pl.DataFrame({"row": rows, "label": pl.Series(table.labels_of(rows), dtype=pl.String)})
-    frame = frame.join(listed.drop("label"), on="row", how="left").sort("row")
-    if table.is_exact:
-        frame = frame.with_columns(pl.col("count", "eval_count").fill_null(0))
-    return frame.select(listed.columns)
-
-
-def _named_row(table: TableSummary, text: str) -> list[int]:
-    return [int(text)] if text.isdecimal() and int(text) < table.rows else []
-
-
-def _chosen(table: TableSummary, lines: RowLines, choice: Json) -> pl.DataFrame:
-    if "text" not in choice:
-        return _row_frames.row_frame(table, _within(table, lines, choice))
-    rows = np.array(_named_row(table, choice["text"]), np.int64)
-    if table.labels:
-        labels = pl.Series(table.labels.text.tolist(), dtype=pl.String).str.to_lowercase()
-        matching = labels.str.contains(choice["text"].lower(), literal=True).fill_null(False)
-        named = table.labels.rows[matching.to_numpy()]
-        rows = np.union1d(rows, named[(named >= 0) & (named < table.rows)])
-    return _described(table, lines, rows)
-
-
-def _columns(frame: pl.DataFrame) -> Json:
-    """As `_detail.rows` gives them, from a frame in which counts may be null."""
-    names = {"first": "first_step", "last": "last_step", "row": "row"}
-    names.update(countFrom="count_from", driftFrom="drift_from")
-    return {
-        **{key: frame[name].to_list() for key, name in names.items()},
-        "lookups": (frame["count"] + frame["eval_count"]).to_list(),
-        "drift": list(map(_content.number, frame["drift"])),
-        **({"rawId": frame["raw_id"].cast(pl.String).to_list()} if "raw_id" in frame else {}),
-        "label": [label and clipped(label, _LABEL_LENGTH) for label in frame["label"]],
-    }
+    A dashboard shows its `number` under a selection. Without one, this is the dashboard that was
+    opened or selected in last.
+    """
+    drills = dict(_drills)
+    if number is None:
+        return [*drills.values()][-1].selection() if drills else NOTHING.clone()
+    if number not in drills:
+        raise ValueError(
+            f"This kernel has no dashboard {number!r}. Select rows in a dashboard, and copy the "
+            "line that appears under them."
+        )
+    return drills[number].selection()
 
 
 class Drill:
-    """Shared by every dashboard of one tracker. Any thread may call it, in any order."""
+    """Any thread may call it, in any order."""
 
     def __init__(self) -> None:
         self.source: Callable[[], Source | None] = lambda: None
+        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        # The choice of `rows`, and the view that it was made `by`.
+        self.choice: Json = {}
+        self.number = next(_numbers)
         self._lock = threading.RLock()
-        # The table last asked about, with all its rows, until the next frame.
-        self._kept: tuple[int, tuple[TableSummary, RowLines]] | None = None
-        self._latest: tuple[object, int] = (None, 0)
-        self.choice: Json | None = None
+        self._serials: dict[str, int] = {}
+        self._folded: tuple[Labels, pl.Series] | None = None
+        # The cell and the model's variables that it was shown with, and in which run of a cell.
+        self._places: Collection[str] = ()
+        self._shown_in = _host.cell_number()
+        self._successor: int | None = None
+        _drills[self.number] = self
 
     @classmethod
     def of(cls, source: Source) -> Drill:
-        return _shared.setdefault(source, cls())
+        return _shared.get(source) or _shared.setdefault(source, cls())
 
-    def show(self, source: Source) -> None:
-        """Note what is on screen. It takes no lock, so an answer never holds up a frame."""
-        self.source, self._kept = weakref.ref(source), None
+    @property
+    def hint(self) -> str:
+        """Code that gives the selection, whatever variables the user has kept."""
+        known = getattr(_host.variables().get("recviz"), "__name__", "") == "recviz"
+        return f"{'' if known else 'import recviz; '}recviz.selection({self.number})"
 
-    def _table(self, index: object, *, fresh: bool = False) -> tuple[TableSummary, RowLines] | None:
-        """Queued questions share one reading."""
-        source, kept = self.source(), self._kept
-        if source is None or not _is_below(index, len(source.summary(()).totals)):
-            return None
-        if fresh or kept is None or kept[0] != index:
-            kept = self._kept = index, source.rows(index)
-        return kept[1]
+    def take_over(self, places: Collection[str]) -> None:
+        """Clear what was selected for earlier trackers of the same cell or the same variable."""
+        self._places = places
+        for old in list(_drills.values()):
+            if old._shown_in != self._shown_in and set(places) & set(old._places):
+                old._successor = self.number
+                old._keep({})
 
     def select(self, message: Json) -> None:
         """Keep the message's choice, unless it is malformed or its view has sent a later one."""
-        choice, view, serial = (message.get(key) for key in ("select", "view", "serial"))
-        if (choice is None or _is_choice(choice)) and _is_below(serial, np.inf):
+        choice, view, serial = (
+            message.get("select"),
+            str(message.get("view")),
+            message.get("serial"),
+        )
+        if (choice is None or is_choice(choice)) and is_below(serial, np.inf):
             with self._lock:
-                if view != self._latest[0] or serial > self._latest[1]:
-                    self.choice, self._latest = choice, (view, serial)
+                if serial > self._serials.get(view, 0):
+                    self._serials[view] = serial
+                    _drills[self.number] = _drills.pop(self.number)
+                    self._keep({"rows": choice, "by": view})
+
+    def _keep(self, choice: Json) -> None:
+        self.choice = choice
+        for listener in list(self.listeners):
+            listener.put(choice=choice)
+
+    def _fold(self, labels: Labels) -> pl.Series:
+        kept = self._folded
+        if kept is None or kept[0] is not labels:
+            kept = self._folded = labels, folded_labels(labels)
+        return kept[1]
+
+    def _rows(self, index: object, dropped: threading.Event | None = None) -> Rows | None:
+        source = self.source()
+        if source is None or not is_below(index, np.inf):
+            return None
+        try:
+            return Rows(source, index, *source.rows(index), self._fold, dropped)
+        except IndexError:
+            return None
 
     def selection(self) -> pl.DataFrame:
-        with self._lock:
-            choice = self.choice
-            found = choice and self._table(choice["table"], fresh=True)
-        if not choice or not found:
-            return NOTHING.clone()
-        return _chosen(*found, choice).select(pl.lit(found[0].name).alias("table"), pl.all())
+        choice = self.choice.get("rows")
+        if choice and (rows := self._rows(choice["table"])):
+            return rows.selection(choice)
+        if self._successor:
+            warnings.warn(
+                "This dashboard shows an earlier run, and nothing is selected in it. For the one "
+                f"that took its place, use recviz.selection({self._successor}).",
+                RecvizWarning,
+                stacklevel=3,
+            )
+        return NOTHING.clone()
 
-    def answer(self, question: Json) -> Json:
-        """About the question's `choice` of rows and its one `row`, in bounded size."""
+    def answers(self, question: Json, dropped: threading.Event) -> Iterator[Json]:
+        """Ever more about the question's `choice` of rows or its one `row`, in bounded size.
+
+        The first comes without waiting for a step.
+        """
         choice, row = question.get("choice"), question.get("row")
-        with self._lock:
-            found = self._table(question.get("table"))
-        if found is None:
-            return {"failure": "This table's rows are not to be had any more."}
-        table, lines = found
-        answer: Json = {"steps": table.steps}
-        if choice and _is_choice(choice):
-            rows = _chosen(table, lines, choice)
-            named = pl.col("row").is_in(_named_row(table, choice.get("text", "")))
-            order = [named, (pl.col("count") + pl.col("eval_count")).fill_null(-1), -pl.col("row")]
-            first = rows.top_k(_MOST_LISTED, by=order).sort(order, descending=True)
-            answer.update(total=len(rows), rows=_columns(first))
-        if _is_below(row, table.rows):
-            answer["line"] = _columns(_described(table, lines, np.array([row])))
-            history = _row_frames.history(table, lines, row)
-            answer["history"] = {
-                **history.select("step", "lookups").to_dict(as_series=False),
-                "drift": list(map(_content.number, history["drift"])),
-            }
-            answer["neighbours"] = self._neighbours(table, row)
-        return answer
-
-    def _neighbours(self, table: TableSummary, row: int) -> Json | str:
-        """The rows, or why there are none."""
-        source = self.source()
-        if source is None or source.status != "live":
-            return "Neighbours need the model, so only an attached tracker has them."
-        if not source.may_read:
-            return "Neighbours need the weights at rest. They come when training pauses."
-        try:
-            near = source.neighbours(table.name, row, _NEIGHBOURS)
-        except (ValueError, RuntimeError) as error:
-            return clipped(str(error), 400)
-        return {
-            "row": near["row"].tolist(),
-            "label": [label and clipped(label, _LABEL_LENGTH) for label in near["label"]],
-            "similarity": _detail.numbers(near["similarity"].astype(float)),
-        }
+        rows = self._rows(question.get("table"), dropped)
+        if rows is None:
+            yield {"failure": "This table's rows are not to be had any more."}
+            return
+        parts: Iterator[Json] = iter([{}])
+        if is_below(row, rows.table.rows):
+            parts = rows.about_row(row)
+        elif choice and is_choice(choice):
+            parts = rows.about_choice(choice)
+        yield from ({"steps": rows.table.steps, **part} for part in parts)

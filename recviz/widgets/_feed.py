@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import count, islice
 from math import ceil
 from time import monotonic, thread_time
@@ -12,9 +12,11 @@ from typing import Any, Protocol
 
 from recviz._repeat import Repeater
 from recviz.count._summary import Summary
+from recviz.widgets import _host
 from recviz.widgets._drill import Drill
 from recviz.widgets._outputs import Outputs
 from recviz.widgets._source import Source
+from recviz.widgets._variables import ModelNames
 
 # Seconds from one frame to the next.
 _TICK = 0.5
@@ -35,12 +37,20 @@ class Live(Source, Protocol):
 
     # Changes with every lookup.
     version: int
+    # What the user calls the model, if the magic knows.
+    expression: str
 
-    def ask(self, tables: Collection[int]) -> None:
+    @property
+    def model(self) -> Any: ...
+
+    def ask(self, who: int, tables: Collection[int], arrived: Callable[[], None]) -> None:
         """Have these tables read between steps. A later `totals` has their summaries."""
 
-    def totals(self) -> Summary:
+    def totals(self, who: int) -> Summary:
         """The totals now, with the summaries that have come since the last call."""
+
+    def between_steps(self, errand: Callable[[], None]) -> None:
+        """Have the training thread call this once."""
 
     def lost(self, source: None, error: Exception) -> None: ...
 
@@ -48,11 +58,11 @@ class Live(Source, Protocol):
 _feeds: weakref.WeakKeyDictionary[Live, Feed] = weakref.WeakKeyDictionary()
 
 
-def outputs_of(source: Live, shell: Any) -> Outputs:
-    """The tracker's live outputs, started at first need."""
+def outputs_of(source: Live) -> Outputs:
+    """The tracker's live outputs, started at first need. In marimo each cell owns its own."""
     feed = _feeds.get(source)
-    if feed is None or feed.outputs.widget.comm is None:
-        feed = _feeds[source] = Feed(source, shell)
+    if feed is None or not feed.outputs.widget.is_open or _host.in_marimo():
+        feed = _feeds[source] = Feed(source)
     else:
         feed.after_cell()
     return feed.outputs
@@ -61,8 +71,8 @@ def outputs_of(source: Live, shell: Any) -> Outputs:
 class Feed:
     """A thread makes frames while training runs and when it pauses. A cell's end makes one too."""
 
-    def __init__(self, source: Live, shell: Any) -> None:
-        self._shell = shell
+    def __init__(self, source: Live) -> None:
+        self._shell = _host.shell() if _host.in_jupyter() else None
         self._source = weakref.ref(source)
         # Held only while a last frame may be owed, so that a forgotten model can be freed.
         self._owed: Live | None = source
@@ -72,18 +82,34 @@ class Feed:
         self._cost, self._second_look = 0.0, float("inf")
         # Ticks between asking for charts, and until the next time; and whether some are awaited.
         self._period, self._countdown, self._awaited = 1, 0, False
+        # Whether a view has no charts of its table yet, and whether some have just come for it.
+        self._urgent = self._arrived = False
+        self._names, self._replaced = ModelNames(source.model, source.expression), ""
+        self._replaced_at = source.version
         self._thread = Repeater("dashboard", self._tick)
         self.outputs = Outputs(source, "live", Drill.of(source))
         self.outputs.widget.on_choice = self._choice_changed
+        self.outputs.widget.drill.take_over([*self._names.names, *filter(None, [_host.cell_id()])])
         # The turns of the tables that are not chosen: for their lines, and for their charts.
         self._turns, self._chart_turns = count(), count()
         self._charted: list[int] = []
-        shell.events.register("post_run_cell", self.after_cell)
+        if self._shell:
+            self._shell.events.register("post_run_cell", self.after_cell)
         self._thread.wake(_TICK)
 
     def _choice_changed(self) -> None:
-        self._countdown, self._awaited, self._second_look = 0, False, 0.0
-        self._thread.wake()
+        source, self._second_look, self._urgent = self._source(), 0.0, True
+        if source is None or source.may_read:
+            self._countdown, self._awaited = 0, False
+            self._thread.wake()
+        else:
+            self._awaited = True
+            source.ask(id(self), self.outputs.widget.chosen(), self._on_arrival)
+
+    def _on_arrival(self) -> None:
+        if self._urgent:
+            self._arrived = True
+            self._thread.wake()
 
     def after_cell(self, _result: object = None) -> None:
         with self._lock:
@@ -91,16 +117,33 @@ class Feed:
             if source is None or source.version != self._rested or self._cost < _CHEAP:
                 self._refresh(source, resting=source is None or source.may_read)
             self._owed = None
+            self._check_names(source)
+            self.outputs.widget.confirm()
+
+    def _check_names(self, source: Live | None) -> None:
+        """Say if the model was replaced, unless it is still being called."""
+        if self._thread.stopped or source is None:
+            return
+        if self._replaced and source.version != self._replaced_at:
+            self._names.look()
+        self._replaced, self._replaced_at = self._names.replaced(), source.version
+        self.outputs.widget.put(status=self._status, message=self._replaced)
+
+    @property
+    def _status(self) -> str:
+        return "replaced" if self._replaced else "live"
 
     def _tick(self) -> float:
         start = monotonic()
         with self._lock:
             source = self._source()
-            if source is None or source.status != "live" or self.outputs.widget.comm is None:
+            if source is None or source.status != "live" or not self.outputs.widget.is_open:
                 self._refresh(source, resting=True)
             elif source.version != self._rested:
                 self._owed = source
-                paused = source.version == self._ticked
+                paused, self._arrived = source.version == self._ticked and not self._arrived, False
+                if self._replaced:
+                    self._check_names(source)
                 if paused and not source.may_read:  # A slow step. Its lookups will not wait a tick.
                     return _TICK / 8
                 self._ticked, self._second_look = source.version, start + _SECOND_LOOK
@@ -108,6 +151,8 @@ class Feed:
             elif start >= self._second_look and source.may_read:
                 self._second_look = float("inf")
                 self._refresh(source, resting=True)
+            else:
+                self._check_names(source)
         cost = monotonic() - start
         return max(_TICK - cost, min(cost, _TICK / 2))
 
@@ -115,15 +160,15 @@ class Feed:
         """Make and send a frame. A `resting` one may stay for long, so it reads every table."""
         if self._thread.stopped:
             return
-        if source is None or self.outputs.widget.comm is None:
+        if source is None or not self.outputs.widget.is_open:
             self._close()
             return
         start, version, attached = monotonic(), source.version, source.status == "live"
         try:
             if resting or not attached:
-                self.outputs.show(source, "live" if attached else "stopped")
+                self.outputs.show(source, self._status if attached else "stopped")
                 self._rested, self._owed, self._cost = version, None, monotonic() - start
-                self._countdown, self._awaited = 0, False
+                self._countdown, self._awaited, self._urgent = 0, False, False
             else:
                 self._follow(source)
         except Exception as error:
@@ -136,9 +181,13 @@ class Feed:
     def _follow(self, source: Live) -> None:
         """Send the totals, with any summaries that have come since they were asked for."""
         widget, start = self.outputs.widget, thread_time()
-        summary = source.totals()
-        widget.draw(source, summary, "live", self._charted)
+        summary = source.totals(id(self))
+        # Colab, which has no subshells, shows nothing that is sent from a thread of ours.
+        through = source.between_steps if self._shell and not widget.has_subshell else None
+        widget.draw(source, summary, "live", self._charted, through)
         if summary.tables:
+            wanted = summary.totals[widget.chosen()[0]].name
+            self._urgent &= all(table.name != wanted for table in summary.tables)
             ticks = ceil((thread_time() - start) / _CHART_SHARE / _TICK)
             self._period, self._awaited = min(ticks, _MOST_TICKS), False
         self._countdown -= 1
@@ -147,17 +196,21 @@ class Feed:
             tables = len(summary.totals)
             turns = (i % tables for i in islice(self._chart_turns, 4))
             others = (index for index in turns if index not in widget.chosen())
-            self._charted = [] if widget.hears_choices else list(islice(others, 1))
+            self._charted = [] if widget.has_subshell else list(islice(others, 1))
             due = ceil(tables * self._period * _TICK / _ROUND)
             lines = (i % tables for i in islice(self._turns, due))
-            source.ask(list(dict.fromkeys([*widget.chosen(), *self._charted, *lines])))
+            asked = list(dict.fromkeys([*widget.chosen(), *self._charted, *lines]))
+            source.ask(id(self), asked, self._on_arrival)
             self._countdown, self._awaited = self._period, True
 
     def _close(self) -> None:
         self._thread.stop()
         self._owed = None
-        self._shell.events.unregister("post_run_cell", self.after_cell)
+        if self._shell:
+            self._shell.events.unregister("post_run_cell", self.after_cell)
         widget = self.outputs.widget
-        widget.status, widget.on_choice = "stopped", widget.draw_again
+        widget.on_choice = widget.draw_again
+        if widget.is_open:
+            widget.put(status="stopped", message="")
         if (source := self._source()) and _feeds.get(source) is self:
             del _feeds[source]

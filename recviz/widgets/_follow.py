@@ -13,6 +13,7 @@ from recviz.run._record import Record
 from recviz.run._store import _files, _logs
 from recviz.run._store._frames import Json
 from recviz.run._store._load import NothingWritten, locate, read_record
+from recviz.widgets import _host
 from recviz.widgets._outputs import Outputs
 from recviz.widgets._source import Fixed
 
@@ -26,15 +27,14 @@ _REPAINT = 15.0
 _followers: dict[Path, Follower] = {}
 
 
-def follow(path: Path, shell: Any) -> Follower:
+def follow(path: Path) -> Follower:
     """The path's one follower, up to date. It lasts until each cell that showed it is run again."""
     follower = _followers.get(path)
-    if follower is None or follower.outputs.widget.comm is None:
-        follower = _followers[path] = Follower(path, shell)
+    if follower is None or not follower.outputs.widget.is_open or _host.in_marimo():
+        follower = _followers[path] = Follower(path)
     else:
         follower.look()
-    request = getattr(shell, "parent_header", None) or {}
-    follower.cells.add(request.get("metadata", {}).get("cellId"))
+    follower.cells.add(_host.cell_id())
     return follower
 
 
@@ -82,19 +82,21 @@ class Reader:
 class Follower:
     """The caller takes the first look, so that its cell gets a picture; a thread, the rest."""
 
-    def __init__(self, path: Path, shell: Any) -> None:
-        self._path, self._shell, self._reader = path, shell, Reader(path)
+    def __init__(self, path: Path) -> None:
+        self._path, self._reader = path, Reader(path)
+        self._shell = _host.shell() if _host.in_jupyter() else None
         # None stands for a cell that the front end did not name.
         self.cells: set[str | None] = set()
         self._lock = threading.RLock()
         self._thread = Repeater("follower", self._watch)
         self._shown, status, message = self._read()
         self.outputs = Outputs(None if self._shown is None else Fixed(self._shown), status)
-        self.outputs.widget.message = message
+        self.outputs.widget.put(message=message, from_log=True)
         self.outputs.widget.on_choice = self._choice_changed
         self._draws_again = False
         self._painted = monotonic()
-        shell.events.register("pre_run_cell", self._before_cell)
+        if self._shell:
+            self._shell.events.register("pre_run_cell", self._before_cell)
         self._thread.wake(_SOON)
 
     def _read(self) -> tuple[Record | None, str, str]:
@@ -120,7 +122,7 @@ class Follower:
                     self._repaint()
             except Exception as error:
                 message = f"The run could not be drawn, and will be tried again. {error!r}"
-            widget.status, widget.message = status, message
+            widget.put(status=status, message=message)
 
     def _repaint(self) -> None:
         if self._shown is not None:
@@ -133,7 +135,7 @@ class Follower:
 
     def _watch(self) -> float:
         widget = self.outputs.widget
-        if widget.comm is None:
+        if not widget.is_open:
             self.stop()
         elif self._draws_again:
             self._draws_again = False
@@ -144,8 +146,9 @@ class Follower:
         return max(pause, _REST * (monotonic() - start))
 
     def _before_cell(self, info: Any) -> None:
-        if info.cell_id is not None:
-            self.cells.discard(info.cell_id)
+        self.outputs.widget.confirm()
+        if (cell := getattr(info, "cell_id", None)) is not None:
+            self.cells.discard(cell)
             if not self.cells:
                 self.stop()
 
@@ -154,14 +157,15 @@ class Follower:
             if self._thread.stopped:
                 return
             self._thread.stop()
-            self._shell.events.unregister("pre_run_cell", self._before_cell)
+            if self._shell:
+                self._shell.events.unregister("pre_run_cell", self._before_cell)
             if _followers.get(self._path) is self:
                 del _followers[self._path]
             widget = self.outputs.widget
             widget.on_choice = widget.draw_again
-            if widget.status in ("waiting", "live"):
-                widget.status = "stopped"
-                widget.message = widget.message and f"No longer following {self._path}"
+            if widget.is_open and widget.status in ("waiting", "live"):
+                message = widget.message and f"No longer following {self._path}"
+                widget.put(status="stopped", message=message)
             # `look` has already said why, if the run cannot be drawn.
             with suppress(Exception):
                 self._repaint()

@@ -20,6 +20,7 @@ from recviz.count._summary import Summary, TableSummary
 from recviz.run import _findings
 from recviz.widgets import _content, _detail
 from recviz.widgets._content import Json
+from recviz.widgets._evidence import field_ranges
 from recviz.widgets._source import Source
 
 # Leaves room under 300 KB for the message that carries the frame.
@@ -53,6 +54,7 @@ class Frames:
     def __init__(self) -> None:
         self._figures: dict[str, Json] = {}
         self._found: dict[str, list[_findings.Finding]] = {}
+        self._fields: dict[str, Json] = {}
         # The parts of the last frame's chosen tables, which are sent again until there are newer.
         self._chosen: dict[int, bytes] = {}
 
@@ -70,6 +72,7 @@ class Frames:
         """
         self._figures.update({t.name: _content.table_figures(t) for t in summary.tables})
         self._found.update(_findings.of_tables(summary))
+        self._fields.update({table.name: field_ranges(table) for table in summary.tables})
         fresh = {table.name: table for table in summary.tables}
 
         def part(index: int) -> bytes:
@@ -79,7 +82,7 @@ class Frames:
             return self._part(source, summary, index, table)
 
         kept = {index: part(index) for index in chosen if index < len(summary.totals)}
-        frame = _pack(_content.overview(summary, self._figures, self._found))
+        frame = _pack(_content.overview(summary, self._figures, self._found, self._fields))
         frame += b"".join(kept.values())
         for more in (part(index) for index in others if index not in kept):
             if len(frame) + len(more) > most_bytes:

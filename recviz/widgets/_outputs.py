@@ -1,8 +1,10 @@
-"""A dashboard's two notebook outputs: the widget, and a picture for readers with no kernel."""
+"""A dashboard's outputs: the widget and, in Jupyter, a picture for readers with no kernel."""
 
 from __future__ import annotations
 
+import sys
 from base64 import b64encode
+from functools import partial
 from uuid import uuid4
 
 from IPython.display import display
@@ -10,6 +12,7 @@ from IPython.display import display
 from recviz.count._summary import Summary
 from recviz.plots._picture import WIDTH, picture
 from recviz.widgets._drill import Drill
+from recviz.widgets._host import in_jupyter
 from recviz.widgets._source import Source
 from recviz.widgets._widget import DashboardWidget
 
@@ -21,15 +24,18 @@ class Outputs:
     """They are separate outputs because refreshing a widget's own output resets its controls."""
 
     def __init__(self, source: Source | None, status: str, drill: Drill | None = None) -> None:
-        self.widget = DashboardWidget(drill)
-        self.widget.status = status
-        self._display_id = uuid4().hex
+        self.widget = DashboardWidget(drill, status)
+        self._display_id: str | None = None
         summary = None if source is None else self.widget.draw_all(source, status)
-        self._png, self._pictured = picture(summary), self.widget.frame
+        self._png, self._pictured = picture(summary) if in_jupyter() else b"", self.widget.frame
 
     def display(self) -> None:
-        """Add both outputs to the current cell. Every copy follows the same updates."""
+        """Add the outputs to the current cell. Every copy follows the same updates."""
+        if not self._png:
+            sys.modules["marimo"].output.append(self.widget)
+            return
         display(self.widget)
+        self._display_id = self._display_id or uuid4().hex
         self._send_picture(update=False)
 
     def show(self, source: Source, status: str) -> None:
@@ -38,10 +44,10 @@ class Outputs:
 
     def repaint(self, summary: Summary) -> None:
         """Bring the picture up to date with the summary that the widget has been given."""
-        if self._pictured != self.widget.frame:
+        if self._png and self._pictured != self.widget.frame:
             png, self._png, self._pictured = self._png, picture(summary), self.widget.frame
-            if png != self._png:
-                self._send_picture(update=True)
+            if png != self._png and self._display_id:
+                self.widget.as_cell(partial(self._send_picture, update=True))
 
     def _send_picture(self, *, update: bool) -> None:
         display(

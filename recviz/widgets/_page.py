@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 from base64 import b64encode
+from html import escape
 from pathlib import Path
 from uuid import uuid4
 
 from recviz._atomic import write_whole
+from recviz._names import clipped, moment
 from recviz.run._record import Record
 from recviz.widgets import _assets
 from recviz.widgets._frame import Frames, busiest_first
 from recviz.widgets._source import Fixed
 
 _MOST_BYTES = 7_900_000
-# The policy forbids every request. Users' text is only ever inside the frame, as base64.
+# The policy forbids every request. Users' text is inside the frame, as base64, but for the title.
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; \
 script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data: blob:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>recviz</title>
+<title>{title} · recviz</title>
 <link rel="icon" href="data:,">
 <style>
 :root {{ color-scheme: light dark; }}
 main {{ max-width: 1200px; margin: 16px auto; }}
+main > h1 {{ margin: 0 14px 8px; font: 600 20px system-ui, sans-serif; overflow-wrap: anywhere; }}
+main > h1 small {{ margin-left: 8px; font-size: 13px; font-weight: 400; opacity: 0.7; }}
 {style}</style>
-<main><noscript>This dashboard needs JavaScript.</noscript></main>
+<main><h1>{title} <small>{date}</small></h1>
+<noscript>This dashboard needs JavaScript.</noscript></main>
 <script type="text/plain" id="plotly">{plotly}</script>
 <script type="text/plain" id="frame">{frame}</script>
 <script type="module">{script}</script>
@@ -34,8 +39,10 @@ main {{ max-width: 1200px; margin: 16px auto; }}
 """
 
 
-def _page(frame: bytes) -> bytes:
+def _page(frame: bytes, title: str, date: str) -> bytes:
     return _PAGE.format(
+        title=escape(clipped(title, 200)),
+        date=date,
         style=_assets.style(),
         plotly=b64encode(_assets.gzipped_plotly()).decode(),
         frame=b64encode(frame).decode(),
@@ -43,11 +50,13 @@ def _page(frame: bytes) -> bytes:
     ).encode()
 
 
-def write(record: Record, path: Path) -> None:
+def write(record: Record, path: Path, title: str | None) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
-    room = (_MOST_BYTES - len(_page(b""))) * 3 // 4
-    summary = record.summary
-    page = _page(Frames().make(Fixed(record), summary, (), busiest_first(summary), room))
+    summary, title = record.summary, str(title or record.name or path.stem)
+    date = f"Last step on {moment(summary.time)}" if summary.time else f"Exported on {moment()}"
+    room = (_MOST_BYTES - len(_page(b"", title, date))) * 3 // 4
+    frame = Frames().make(Fixed(record), summary, (), busiest_first(summary), room)
+    page = _page(frame, title, date)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page, f".{uuid4().hex}.partial")

@@ -10,19 +10,36 @@ from typing import TYPE_CHECKING, overload
 
 from recviz.run._run import Run, load
 from recviz.run._store._load import NothingWritten, locate
-from recviz.widgets._dashboard import Dashboard, in_jupyter, shell, show_record
+from recviz.widgets._dashboard import Dashboard, show_record
 
 if TYPE_CHECKING:
     from recviz.capture._tracker import Tracker
     from recviz.widgets._follow import Follower
+    from recviz.widgets._outputs import Outputs
 
 
 class Following(Dashboard):
     """The dashboard of a saved run or a `log_dir`, which follows what is written there."""
 
-    def __init__(self, path: Path, follower: Follower | None) -> None:
-        super().__init__(follower.outputs if follower else None)
-        self._path, self._follower = path, follower
+    def __init__(self, path: Path, display: bool) -> None:
+        self._path = path
+        self._follower: Follower | None = None
+        super().__init__(self._follow, self._text, display)
+
+    def _follow(self) -> Outputs:
+        from recviz.widgets._follow import follow
+
+        # A file will never turn into a run, so that error is raised here and not waited out.
+        with suppress(OSError):
+            locate(self._path)
+        self._follower = follow(self._path)
+        return self._follower.outputs
+
+    def _text(self) -> str:
+        try:
+            return repr(load(self._path))
+        except NothingWritten:
+            return f"recviz: nothing has been written to {self._path} yet."
 
     def snapshot(self) -> Run:
         """The run as it is on disk now, like `recviz.load`."""
@@ -43,15 +60,18 @@ def is_showable(source: object) -> bool:
 
 
 @overload
-def show(source: str | os.PathLike[str] | Following) -> Following: ...
+def show(source: str | os.PathLike[str] | Following, *, display: bool = True) -> Following: ...
 @overload
-def show(source: Tracker | Run) -> Dashboard: ...
-def show(source: Tracker | Run | str | os.PathLike[str] | Following) -> Dashboard:
+def show(source: Tracker | Run, *, display: bool = True) -> Dashboard: ...
+def show(
+    source: Tracker | Run | str | os.PathLike[str] | Following, *, display: bool = True
+) -> Dashboard:
     """Display the dashboard of a Tracker, live until it is detached, of a Run, or of a path.
 
     A path is a saved run or a job's `log_dir`. It is followed as it is written, and need not
-    exist yet; the result then has `snapshot()` and `detach()`. Outside Jupyter this prints a text
-    summary instead.
+    exist yet; the result then has `snapshot()` and `detach()`. Outside a notebook this prints a
+    text summary instead. With `display=False` nothing appears until you place the result's
+    `widget`.
     """
     if not is_showable(source):
         raise TypeError(
@@ -61,23 +81,7 @@ def show(source: Tracker | Run | str | os.PathLike[str] | Following) -> Dashboar
     if isinstance(source, Following):
         source = source._path
     if isinstance(source, (str, os.PathLike)):
-        return _show_path(Path(source).expanduser().absolute())
-    return show_record(source._record, source) if isinstance(source, Run) else source.show()
-
-
-def _show_path(path: Path) -> Following:
-    if not in_jupyter():
-        try:
-            print(repr(load(path)))
-        except NothingWritten:
-            print(f"recviz: nothing has been written to {path} yet.")
-        return Following(path, None)
-
-    from recviz.widgets._follow import follow
-
-    # A file will never turn into a run, so that error is raised here and not waited out.
-    with suppress(OSError):
-        locate(path)
-    follower = follow(path, shell())
-    follower.outputs.display()
-    return Following(path, follower)
+        return Following(Path(source).expanduser().absolute(), display)
+    if isinstance(source, Run):
+        return show_record(source._record, source, display)
+    return source.show(display=display)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from threading import Event
 from typing import Any, Protocol
 
 from recviz.count._summary import RowLines, Summary, TableSummary
@@ -25,9 +26,12 @@ class Source(Protocol):
         """With the summaries of at least `tables`, or of all."""
 
     def rows(self, index: int) -> tuple[TableSummary, RowLines]:
-        """One table with all its rows, which takes time."""
+        """One table with all its rows, which takes time. If it is live, they have no drift."""
 
-    def neighbours(self, name: str, row: int, k: int) -> dict[str, Any]:
+    def with_drift(self, index: int, lines: RowLines, dropped: Event | None) -> RowLines:
+        """Some of a table's `rows`. This may wait for steps, and raises if it is `dropped`."""
+
+    def neighbours(self, name: str, row: int, k: int, dropped: Event | None) -> dict[str, Any]:
         """Raises ValueError or RuntimeError with the reason, if there are none to be had."""
 
 
@@ -46,5 +50,8 @@ class Fixed:
             return self._summary
         return replace(self._summary, tables=tuple(every[index] for index in tables))
 
-    def neighbours(self, name: str, row: int, k: int) -> dict[str, Any]:
+    def with_drift(self, index: int, lines: RowLines, dropped: Event | None) -> RowLines:
+        return lines
+
+    def neighbours(self, name: str, row: int, k: int, dropped: Event | None) -> dict[str, Any]:
         raise RuntimeError("A record has no model to compare rows in.")

@@ -77,6 +77,7 @@ def write(folder: Path, record: Record, part: Json | None = None) -> None:
             "ranks": list(map(asdict, summary.ranks)),
             "notes": summary.notes,
             "muted": summary.muted,
+            "time": summary.time,
             "files": files,
             "tables": list(map(_frames.table_facts, summary.tables)),
             "features": list(map(_frames.feature_facts, summary.features)),

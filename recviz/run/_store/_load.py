@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,11 @@ def read_record(folder: Path) -> Record:
     folders, notes = locate(folder)
     read = [_files.read(each) for each in folders]
     try:
-        return _saved(read[0]) if read[0].manifest["part"] is None else _merged(read, notes)
+        record = _saved(read[0]) if read[0].manifest["part"] is None else _merged(read, notes)
     except (KeyError, TypeError, IndexError, AttributeError, pl.exceptions.PolarsError) as error:
         where = folders[0] / MANIFEST if len(folders) == 1 else folders[0].parent
         raise _files.damaged(where, f"it does not follow the format: {error!r}") from error
+    return replace(record, name=(folder.parent if folder.is_file() else folder).resolve().name)
 
 
 def locate(path: Path) -> tuple[list[Path], list[str]]:
@@ -59,6 +62,10 @@ def _record(steps: int, tables: list[tuple[TableSummary, RowLines]], *rest: Any)
     return Record(Summary(steps, summaries, summaries, *rest), lines)
 
 
+def _latest(manifests: Iterable[_frames.Json]) -> float | None:
+    return max(filter(None, (manifest.get("time") for manifest in manifests)), default=None)
+
+
 def _saved(folder: Folder) -> Record:
     manifest, frames = folder.manifest, _files.frames_by_table([folder])
     nothing = {group: _frames.empty(group) for group in _frames.SCHEMAS}
@@ -73,6 +80,7 @@ def _saved(folder: Folder) -> Record:
         tuple(RankState(**rank) for rank in manifest["ranks"]),
         tuple(manifest["notes"]),
         tuple(manifest.get("muted", ())),
+        _latest([manifest]),
     )
 
 
@@ -115,4 +123,5 @@ def _merged(folders: list[Folder], notes: list[str]) -> Record:
         ranks,
         (*_logs.rank_notes(ranks), *notes, *own_notes),
         tuple(dict.fromkeys(kind for m in manifests.values() for kind in m.get("muted", ()))),
+        _latest(manifests.values()),
     )
