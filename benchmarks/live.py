@@ -16,6 +16,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, pairwise
 from statistics import median
@@ -43,26 +44,41 @@ def headers(frame: bytes) -> Iterator[dict[str, Any]]:
         yield json.loads(part[4 : 4 + int.from_bytes(part[:4], "little")])
 
 
+@dataclass
+class View:
+    """What a browser would get, with the times at which it was sent."""
+
+    widget: Any = None
+    frames: list[tuple[float, bytes]] = field(default_factory=list)
+    answers: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
+
+    def say(self, **content: object) -> None:
+        message = {**content, "view": "benchmark", "serial": time.monotonic_ns()}
+        self.widget.hear(self.widget, message, None)
+
+
 @contextmanager
-def dashboard(model: Any) -> Iterator[list[tuple[float, bytes]]]:
-    """Tracks the model and shows it. Yields the frames that are sent, with their times."""
-    frames: list[tuple[float, bytes]] = []
+def dashboard(model: Any, **options: Any) -> Iterator[View]:
+    """Tracks the model and shows it."""
+    view = View()
 
     class Timed(comm.DummyComm):
         def publish_msg(
             self, msg_type: str, data: Any = None, buffers: Any = None, **_: Any
         ) -> None:
             if msg_type == "comm_msg" and data.get("buffer_paths") == [["frame"]]:
-                frames.append((time.perf_counter(), bytes(buffers[0])))
+                view.frames.append((time.perf_counter(), bytes(buffers[0])))
+            elif msg_type == "comm_msg" and data["method"] == "custom":
+                view.answers.append((time.perf_counter(), data["content"]))
 
     comm.create_comm, shell = Timed, InteractiveShell.instance()
     shell.kernel = object()
     with redirect_stdout(io.StringIO()):
-        with recviz.track(model) as tracker:
-            widget = tracker.show().widget
-            widget.has_subshell = True
-            widget.hear(widget, {"look": 0, "view": "benchmark", "serial": 1}, None)
-            yield frames
+        with recviz.track(model, **options) as tracker:
+            view.widget = tracker.show().widget
+            view.widget.has_subshell = True
+            view.say(look=0)
+            yield view
         shell.events.trigger("post_run_cell", None)
 
 
@@ -83,7 +99,7 @@ def alone(job: Any, steps: int) -> None:
     seconds, inside, elsewhere = [], [], 0.0
     job.step(next(batches))
     usual = meter.usual(job)
-    with meter.on_recviz(), dashboard(job.model) as frames:
+    with meter.on_recviz(), dashboard(job.model) as view:
         start, _ = time.perf_counter(), meter.take()
         for batch in islice(batches, steps):
             seconds.append(timed(job, batch))
@@ -91,7 +107,7 @@ def alone(job: Any, steps: int) -> None:
             inside.append(own)
             elsewhere += others - usual
         end = time.perf_counter()
-    parts = [(at, list(headers(frame))) for at, frame in frames]
+    parts = [(at, list(headers(frame))) for at, frame in view.frames]
     totals = [(at, sum(table["lookups"] for table in own[0]["tables"])) for at, own in parts]
     charts = [(at, own[1]["lookups"] if own[1:] else 0) for at, own in parts]
     print(
@@ -102,7 +118,7 @@ def alone(job: Any, steps: int) -> None:
         f"{inside.index(max(inside))}\n"
         f"  the longest gap: {longest_gap(totals, start, end):.2f} s in the totals, "
         f"{longest_gap(charts, start, end):.2f} s in the chosen table's charts; the largest frame "
-        f"{max(len(frame) for at, frame in frames if at < end) / 1e3:.0f} KB"
+        f"{max(len(frame) for at, frame in view.frames if at < end) / 1e3:.0f} KB"
     )
 
 

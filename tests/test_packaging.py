@@ -226,3 +226,11 @@ def test_notebooks_are_committed_executed_and_without_widget_state():
         # nbval passes a cell that was never executed without comparing anything.
         assert counts and None not in counts, f"run `make execute-notebooks` for {path.name}"
         assert "widgets" not in notebook["metadata"], path.name
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_shows_its_pictures_with_no_kernel_and_no_script(path):
+    for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+        kinds = [kind for output in cell.get("outputs", ()) for kind in output.get("data", ())]
+        scripted = [kind for kind in kinds if kind.startswith("application/")]
+        assert kinds.count("image/png") >= len(scripted), "".join(cell["source"])
