@@ -74,7 +74,7 @@ class Page:
         self.problems = []
         self.page = page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("pageerror", lambda error: self.problems.append(f"{error}\n{error.stack}"))
         page.on("console", self._logged)
         local = (url, url.replace("http", "ws"), "blob:", "data:")
         page.on("request", lambda r: r.url.startswith(local) or self.problems.append(r.url))
@@ -84,6 +84,11 @@ class Page:
         # A host's own requests for files that may not exist are not our concern.
         if message.type == "error" and "Failed to load resource" not in message.text:
             self.problems.append(message.text)
+
+    def own_problems(self):
+        """Those of the dashboard's code, which hosts load from a blob or a file of marimo's."""
+        said = self.page.get_by_text("The dashboard could not draw").all_text_contents()
+        return said + [p for p in self.problems if "blob:" in p or "/@file/" in p]
 
     def until(self, condition):
         self.page.wait_for_function(condition, polling=100)

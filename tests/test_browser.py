@@ -241,7 +241,8 @@ def test_questions_are_answered_while_the_cell_trains(open_notebook):
     assert findings.locator("strong").all_text_contents() == ["✖ Error", "▲ Warning"]
     assert HOSTILE[:60] in findings.last.text_content()
     findings.filter(has_text="<i>u").click()
-    lab.until_heatmap(24)
+    page.locator(".rv-tabs [aria-pressed=true]", has_text="Drift").wait_for()
+    assert page.locator(".recviz select").input_value() == "<i>u"
     findings.last.click()
     lab.until_heatmap(24 * 4500)
 

@@ -7,11 +7,13 @@ import pytest
 
 pytestmark = pytest.mark.browser
 
-TRAIN = """
+SHOW = """
 import pathlib, time, torch, recviz
 model = torch.nn.Embedding(2000, 4)
 tracker = recviz.track(model, labels={"embedding": [f"Thing {row}" for row in range(2000)]})
 tracker.show()
+"""
+TRAIN = """
 for gate, ids in (("first", torch.arange(1500)), ("second", torch.arange(400)), ("end", None)):
     while not pathlib.Path(gate).exists():
         time.sleep(0.05)
@@ -24,7 +26,7 @@ app = marimo.App()
 
 @app.cell
 def _():
-{textwrap.indent(TRAIN, "    ")}
+{textwrap.indent(SHOW + TRAIN, "    ")}
     tracker
     return (tracker,)
 
@@ -50,21 +52,23 @@ def moves_and_answers(host, folder, while_busy):
 
 
 def test_notebook_7(open_notebook):
-    host = open_notebook("seven", TRAIN, at="notebooks")
+    host = open_notebook("seven", SHOW + TRAIN, at="notebooks")
     host.command("notebook:run-all-cells")
     moves_and_answers(host, host.folder, while_busy=True)
-    assert not host.page.locator(".jp-RenderedImage img").is_visible() and host.problems == []
+    assert not host.page.locator(".jp-RenderedImage img").is_visible()
+    assert host.own_problems() == []
     host.page.close()
 
 
 def test_voila_with_progressive_rendering(chromium, tmp_path):
-    hosts.write_notebook(tmp_path / "app.ipynb", [TRAIN])
+    # Voila shows a cell's output when that cell ends.
+    hosts.write_notebook(tmp_path / "app.ipynb", [SHOW, TRAIN])
     options = "--no-browser", "--Voila.ip=127.0.0.1", "--progressive_rendering=True"
     with hosts.server(tmp_path, "voila", "app.ipynb", "--port={port}", *options) as url:
         host = hosts.Page(chromium, url, "")
         moves_and_answers(host, tmp_path, while_busy=False).wait_for()
         assert not host.page.locator(".jp-RenderedImage img").is_visible()
-        assert host.problems == []
+        assert host.own_problems() == []
         host.page.close()
 
 
@@ -84,5 +88,5 @@ def test_marimo(chromium, tmp_path):
         layer = live.locator(".rv-heatmap .main-svg").first
         assert layer.evaluate("svg => getComputedStyle(svg).position") == "absolute"
         assert page.locator(".recviz").count() == 2
-        assert [problem for problem in host.problems if not problem.startswith("http")] == []
+        assert host.own_problems() == []
         page.close()

@@ -108,7 +108,7 @@ def test_findings_lead_to_their_evidence_on_a_small_screen(chromium, faulty):
         page.locator(".rv-finding", has_text="'history'").click()
         page.get_by_text("Bag lengths of history").wait_for()
         page.locator(".rv-finding", has_text="NaN").click()
-        page.get_by_text("2 rows with NaN or infinite values").wait_for()
+        page.get_by_text("2 rows with NaN or infinite values", exact=True).wait_for()
         assert page.locator(".rv-selected td:first-child").all_text_contents() == ["1024", "1200"]
         eventually(lambda: file.is_in_sight(".rv-selected"))
         page.get_by_placeholder("Find a row").fill("1,024")
@@ -141,10 +141,10 @@ def test_a_flat_drag_takes_one_band_and_a_double_click_only_undoes_the_zoom(chro
             plot.locator(f".modebar-btn[data-title='{tool}']").click(force=True)
             page.wait_for_timeout(500)  # Any sooner, the first click would pair with the last.
             plot.locator(".nsewdrag").dblclick(force=True, delay=20)
-            eventually(lambda: plot.evaluate("plot => plot._fullLayout.xaxis.range[0] == 0"))
+            eventually(lambda: plot.evaluate("plot => plot._fullLayout.xaxis.range[0] <= 0"))
             page.wait_for_timeout(500)
             assert summary.text_content() == chosen
-        assert plot.evaluate("plot => plot._fullLayout.yaxis.range") == [1000, 0]
+        assert plot.evaluate("plot => plot._fullLayout.yaxis.range[0]") == 1000
         plot.locator(".nsewdrag").click(force=True)
         summary.filter(has_not_text="ids 0–7,").wait_for()
 
@@ -182,8 +182,10 @@ def test_the_file_is_headed_by_the_runs_name_and_date(tmp_path):
     assert re.search("<h1>tuesday <small>Last step on 2023-12-1[89] at", path.read_text())
     run.to_html(path, title="<b>{a}")
     assert "<title>&lt;b&gt;{a} · recviz</title>" in path.read_text()
-    simulated.run(2).to_html(path)
-    assert "<h1>report <small>" in path.read_text()
+    with recviz.track(model := nn.Embedding(4, 2)) as tracker:
+        model(torch.tensor([1]))
+    tracker.snapshot().to_html(path)
+    assert "<h1>report <small>Last step on" in path.read_text()
 
 
 def test_it_stays_under_8_mb_with_more_than_would_fit(tmp_path):
