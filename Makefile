@@ -44,6 +44,7 @@ $(STAMP): constraints.txt pyproject.toml setup.py recviz/_native/loops.c | $(BIN
 	$(INSTALL) --no-warn-conflicts --editable ".[$$build,demo,dev]"
 	$(INSTALL) --no-deps torchrec
 	$(BIN)/python -c 'from recviz._stack import require_torchrec; require_torchrec()'
+	$(BIN)/python -c 'import matplotlib.pyplot' # Or a notebook may print that it is listing fonts.
 	@touch $@
 
 # default_url, unlike a file argument, also makes the printed link open the notebook.

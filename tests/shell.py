@@ -78,7 +78,8 @@ def views(notebook):
 def notebook(tmp_path, monkeypatch):
     """`frames`, `answers` and `outputs` are what a browser would have received.
 
-    `senders` are the frames' threads. `send` is the browser's message to the dashboard that was opened last.
+    `senders` are the frames' threads. `send` is the browser's message to the dashboard that was
+    opened last.
     """
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])

@@ -342,10 +342,8 @@ def test_run_all_shows_it_and_it_says_when_it_is_not_live(open_notebook):
     first.get_by_text("1 row matching “7”").wait_for(state="attached")
     assert first.get_by_placeholder("Find a row").input_value() == "7"
     hint = first.locator(".rv-hint code").text_content()
-    page.evaluate(
-        "code => jupyterapp.shell.currentWidget.content.model.cells.get(3).sharedModel.source = code",
-        hint,
-    )
+    cell = "jupyterapp.shell.currentWidget.content.model.cells.get(3).sharedModel"
+    page.evaluate(f"code => {cell}.source = code", hint)
     lab.run(3)
     page.locator(".jp-OutputArea-output", has_text="shape: (1, 10)").wait_for(state="attached")
 
