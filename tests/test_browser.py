@@ -188,7 +188,7 @@ def test_two_hundred_tables_survive_a_reload(open_notebook):
 def test_any_of_260_tables_can_be_chosen_and_stays_live_while_the_cell_runs(open_notebook):
     from playwright.sync_api import expect
 
-    lab = open_notebook("wide", WIDE)
+    lab = open_notebook("wide", "print('A cell that is over.')", WIDE, "1")
     page, first = lab.page, lab.page.locator(".rv-hottest tbody tr").first.locator("td")
     lab.command("notebook:run-all-cells")
     for index in (250, 140):

@@ -9,9 +9,12 @@ const DOOR_PATIENCE = 3000;
 /** JupyterLab takes a subshell's "idle" for the kernel's, and would say so while a cell trains. */
 function keepStatusTrue(kernel) {
   const ended = new WeakSet();
+  const futures = () => [...(kernel._futures?.values() ?? [])];
+  // The kernel keeps those of cells that ended earlier, too.
+  for (const { msg, done } of futures()) done.finally(() => ended.add(msg.header)).catch(() => {});
   kernel.iopubMessage.connect((_, { content, parent_header: parent }) => {
     if (content.execution_state !== "idle") return;
-    const requests = [...(kernel._futures?.values() ?? [])].map(({ msg }) => msg.header);
+    const requests = futures().map(({ msg }) => msg.header);
     const cells = requests.filter(({ msg_type }) => msg_type === "execute_request");
     const own = cells.find(({ msg_id }) => msg_id === parent.msg_id);
     if (own) ended.add(own);
