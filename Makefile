@@ -52,9 +52,10 @@ lab: setup
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
 	    --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_ARGS)
 
-# The browser test waits on real time, so it has the machine to itself.
+# The browser tests wait on real time, so they have the machine to themselves. Until then, torch's
+# idle threads must not spin on the cores that other processes need.
 test: setup
-	$(MAKE) --jobs=2 --output-sync=target unit lint notebooks
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target unit lint notebooks
 	$(MAKE) browser
 
 lint: setup
@@ -63,7 +64,7 @@ lint: setup
 	$(BIN)/mypy
 
 unit: setup
-	$(BIN)/pytest -m "not browser"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not browser" --numprocesses=2 --dist=loadfile
 
 notebooks: setup
 	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout=$(CELL_TIMEOUT) \

@@ -66,7 +66,10 @@ for epoch in range(2):
     ids = in_worker(lambda: pl.read_parquet("data.parquet").sort("item")["item"].to_list())
     for _ in range(30):
         model(torch.tensor(ids))
-    tracker.show(), repr(tracker), tracker.snapshot().save("saved")
+    widget, _, _ = tracker.show().widget, repr(tracker), tracker.snapshot().save("saved")
+    for question in ({"row": 0}, {"choice": {"table": 0, "text": "First"}}):
+        *_, last = widget.drill.answers({"table": 0, **question}, threading.Event())
+        assert last.keys() & {"neighbours", "rows"}
     while not [name for _, _, names in os.walk("log") for name in names if name == "run.json"]:
         time.sleep(0.05)
 print([open(f"/proc/self/task/{n}/comm").read() for n in os.listdir("/proc/self/task")])

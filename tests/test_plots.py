@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import subprocess
 import sys
 
@@ -15,9 +16,9 @@ from torch import nn
 import recviz
 
 
-def replay(batches, rows, name="item"):
+def replay(batches, rows, name="item", **options):
     model = nn.ModuleDict({name: nn.Embedding(rows, 2)})
-    with recviz.track(model) as tracker:
+    with recviz.track(model, **options) as tracker:
         for ids in batches:
             model[name](torch.as_tensor(ids))
             tracker.step()
@@ -139,6 +140,18 @@ def test_the_picture_shows_where_the_lookups_were(picture):
     # The colour bars and the heatmap by popularity are the same in all three.
     first, middle, last = (np.nonzero(own & ~hottest.all(axis=0))[0] for own in hottest)
     assert first.max() < middle.min() and middle.max() < last.min()
+
+
+def test_the_picture_names_a_row_that_its_font_cannot_and_says_when_it_is_from(picture, tmp_path):
+    def drawn(label, time=1_700_000_000):
+        replay([[3]], 10, labels={"item": {3: label}}).save(folder := tmp_path / "run")
+        manifest = json.loads((folder / "run.json").read_text()) | {"time": time}
+        (folder / "run.json").write_text(json.dumps(manifest))
+        return hash(picture(recviz.load(folder)).tobytes())
+
+    assert drawn("東京") == drawn("row 3") != drawn("Tokyo")
+    assert drawn("Москва 12") == drawn("東京 12") != drawn("東京")
+    assert drawn("Tokyo") != drawn("Tokyo", 1_700_000_001)
 
 
 def test_drawing_needs_no_torch(tmp_path):

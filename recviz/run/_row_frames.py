@@ -28,6 +28,14 @@ def row_frame(table: TableSummary, lines: RowLines) -> pl.DataFrame:
 
 
 def history(table: TableSummary, lines: RowLines, row: int | str | None = None) -> pl.DataFrame:
+    columns = history_columns(table, lines, row)
+    drift = _known(columns.pop("drift"), columns.pop("measured"), pl.Float64)
+    return pl.DataFrame(columns).with_columns(drift=drift)
+
+
+def history_columns(
+    table: TableSummary, lines: RowLines, row: int | str | None
+) -> dict[str, np.ndarray]:
     """The followed rows, or one of them, at each checkpoint and at the end of the run."""
     kept, last = table.row_history, table.steps - 1
     chosen = kept.kind == FOLLOWED
@@ -44,6 +52,6 @@ def history(table: TableSummary, lines: RowLines, row: int | str | None = None) 
         for name in ("row", "lookups", "drift", "measured")
     }
     steps = np.append(kept.step[chosen], np.full(len(now), last, np.int64))
-    frame = pl.DataFrame({"row": columns["row"], "step": steps, "lookups": columns["lookups"]})
-    drift = _known(columns["drift"], columns["measured"], pl.Float64)
-    return frame.with_columns(drift=drift).sort("row", "step")
+    order = np.lexsort((steps, columns["row"]))
+    columns = {"row": columns["row"], "step": steps} | columns
+    return {name: column[order] for name, column in columns.items()}

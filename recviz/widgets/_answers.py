@@ -1,4 +1,7 @@
-"""The kernel's answers about chosen rows and single rows. `ext/js/drill.js` asks."""
+"""The kernel's answers about chosen rows and single rows. `ext/js/drill.js` asks.
+
+They come while training runs, and so use no polars, whose thread pool hangs in a forked child.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,16 @@ from threading import Event
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from recviz._names import clipped
 from recviz.count._summary import Labels, RowLines, TableSummary, least
 from recviz.run import _row_frames
-from recviz.widgets import _choice, _content, _detail
+from recviz.widgets import _choice, _detail
 from recviz.widgets._content import Json
 from recviz.widgets._source import Source
 
 _MOST_LISTED, _LABEL_LENGTH, _NEIGHBOURS = 200, 120, 8
-
-
-def _labels(labels: list[str | None]) -> list[str | None]:
-    return [label and clipped(label, _LABEL_LENGTH) for label in labels]
-
-
-def _columns(frame: pl.DataFrame) -> Json:
-    """As `_detail.rows` gives them, from a frame in which counts may be null."""
-    names = {"first": "first_step", "last": "last_step", "row": "row"}
-    names.update(countFrom="count_from", driftFrom="drift_from")
-    return {
-        **{key: frame[name].to_list() for key, name in names.items()},
-        "lookups": (frame["count"] + frame["eval_count"]).to_list(),
-        "drift": list(map(_content.number, frame["drift"])),
-        **({"rawId": frame["raw_id"].cast(pl.String).to_list()} if "raw_id" in frame else {}),
-        "label": _labels(frame["label"].to_list()),
-    }
 
 
 def _among(lines: RowLines, rows: np.ndarray) -> RowLines:
@@ -50,22 +37,21 @@ class Rows:
     index: int
     table: TableSummary
     lines: RowLines
-    fold: Callable[[Labels], pl.Series]
+    fold: Callable[[Labels], pa.ChunkedArray]
     dropped: Event | None = None
 
     def _with_drift(self, lines: RowLines) -> RowLines:
         return self.source.with_drift(self.index, lines, self.dropped)
 
-    def _described(self, lines: RowLines, rows: np.ndarray) -> pl.DataFrame:
+    def _listed(self, lines: RowLines, rows: np.ndarray) -> Json:
         """A line for each of `rows`, in their order, even those that `lines` lacks."""
-        table = self.table
-        listed = _row_frames.row_frame(replace(table, labels=None), lines)
-        labels = pl.Series(table.labels_of(rows), dtype=pl.String)
-        frame = pl.DataFrame({"row": rows, "label": labels})
-        frame = frame.join(listed.drop("label"), on="row", how="left", maintain_order="left")
-        if table.is_exact:
-            frame = frame.with_columns(pl.col("count", "eval_count").fill_null(0))
-        return frame.select(listed.columns)
+        own = _detail.rows(self.table, lines, _LABEL_LENGTH)
+        places = list(map({row: at for at, row in enumerate(own["row"])}.get, rows.tolist()))
+        blank = {"lookups": 0} if self.table.is_exact else {}
+        return {
+            key: [blank.get(key) if at is None else values[at] for at in places]
+            for key, values in own.items()
+        } | _detail.names(self.table, rows, _LABEL_LENGTH)
 
     def _chosen(self, choice: Json) -> tuple[RowLines, np.ndarray, int]:
         """The lines, all the rows, and how many more might belong but have no drift to tell by."""
@@ -81,7 +67,13 @@ class Rows:
     def selection(self, choice: Json) -> pl.DataFrame:
         lines, rows, _ = self._chosen(choice)
         lines = lines if _choice.needs_drift(choice) else self._with_drift(lines)
-        return self._described(lines, rows).select(pl.lit(self.table.name).alias("table"), pl.all())
+        listed = _row_frames.row_frame(replace(self.table, labels=None), lines)
+        labels = pl.Series(self.table.labels_of(rows), dtype=pl.String)
+        frame = pl.DataFrame({"row": rows, "label": labels})
+        frame = frame.join(listed.drop("label"), on="row", how="left", maintain_order="left")
+        if self.table.is_exact:
+            frame = frame.with_columns(pl.col("count", "eval_count").fill_null(0))
+        return frame.select(pl.lit(self.table.name).alias("table"), *listed.columns)
 
     def about_choice(self, choice: Json) -> Iterator[Json]:
         """The hottest of them: at once by their counts, and then with their drift."""
@@ -92,22 +84,19 @@ class Rows:
         hottest = rows[least(-lines.lookups_of(rows), _MOST_LISTED)]
         first = np.append(named, hottest[~np.isin(hottest, named)])[:_MOST_LISTED]
         lines = _among(lines, np.sort(first))
-        listed = _columns(self._described(lines, first))
-        yield {"total": len(rows), "unmeasured": unmeasured, "rows": listed}
+        yield {"total": len(rows), "unmeasured": unmeasured, "rows": self._listed(lines, first)}
         if not _choice.needs_drift(choice):
-            yield {"rows": _columns(self._described(self._with_drift(lines), first))}
+            yield {"rows": self._listed(self._with_drift(lines), first)}
 
     def about_row(self, row: int) -> Iterator[Json]:
         """Its line and history, then those with its present drift, and then its neighbours."""
         rows = np.array([row])
 
         def state(line: RowLines) -> Json:
-            history = _row_frames.history(self.table, line, row)
-            points = history.select("step", "lookups").to_dict(as_series=False)
-            return {
-                "line": _columns(self._described(line, rows)),
-                "history": {**points, "drift": list(map(_content.number, history["drift"]))},
-            }
+            history = _row_frames.history_columns(self.table, line, row)
+            points = {name: history[name].tolist() for name in ("step", "lookups")}
+            points["drift"] = _detail.numbers(history["drift"], history["measured"])
+            return {"line": self._listed(line, rows), "history": points}
 
         yield state(line := _among(self.lines, rows))
         yield state(self._with_drift(line))
@@ -123,6 +112,6 @@ class Rows:
             return clipped(str(error), 400)
         return {
             "row": near["row"].tolist(),
-            "label": _labels(near["label"]),
+            "label": [label and clipped(label, _LABEL_LENGTH) for label in near["label"]],
             "similarity": _detail.numbers(near["similarity"].astype(float)),
         }

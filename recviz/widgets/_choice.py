@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from recviz.count._estimates import weights_of
 from recviz.count._summary import Labels, RowLines, TableSummary
@@ -20,7 +21,7 @@ from recviz.widgets._content import Json
 _RANGES = ("row", "rank", "step", "lookups", "drift")
 _MOST_TEXT = 200
 _NUMBER = re.compile(r"[0-9]+|[0-9]{1,3}([,.' _][0-9]{3})+")
-# Making a series holds the GIL, and so holds up training, for about a millisecond at this size.
+# Making an array holds the GIL, and so holds up training, for about a millisecond at this size.
 _LABELS_AT_ONCE = 1 << 14
 
 
@@ -45,21 +46,24 @@ def is_choice(choice: Any) -> bool:
     return bool(keys) and all(key in _RANGES and _is_range(choice[key]) for key in keys - {"only"})
 
 
-def _folded(texts: list[str | None]) -> pl.Series:
+def _folded(texts: list[str | None]) -> pa.Array:
     """Without case, accents or variant forms."""
-    bare = pl.Series(texts, dtype=pl.String).str.normalize("NFKD").str.to_lowercase()
-    plain = bare.str.replace_all("[\u0300-\u036f]", "").str.normalize("NFC")
-    return plain.str.replace_many(["ß", "ς", "ı"], ["ss", "σ", "i"])
+    lower = pc.utf8_lower(pc.utf8_normalize(pa.array(texts, pa.string()), "NFKD"))
+    plain = pc.utf8_normalize(pc.replace_substring_regex(lower, "[\u0300-\u036f]", ""), "NFC")
+    for variant, usual in {"ß": "ss", "ς": "σ", "ı": "i"}.items():
+        plain = pc.replace_substring(plain, variant, usual)
+    return plain
 
 
-def folded_labels(labels: Labels) -> pl.Series:
+def folded_labels(labels: Labels) -> pa.ChunkedArray:
     starts = range(0, len(labels.text) + 1, _LABELS_AT_ONCE)
-    return pl.concat([_folded(labels.text[at : at + _LABELS_AT_ONCE].tolist()) for at in starts])
+    parts = (labels.text[at : at + _LABELS_AT_ONCE].tolist() for at in starts)
+    return pa.chunked_array(map(_folded, parts))
 
 
 def numbered(table: TableSummary, lines: RowLines, text: str) -> np.ndarray:
     """The row whose number `text` is, and any that has it for its raw id."""
-    text = _folded([text])[0]
+    text = _folded([text])[0].as_py()
     if not _NUMBER.fullmatch(text) or (number := int(re.sub("[^0-9]", "", text))) >= 1 << 63:
         return lines.row[:0]
     own = np.array([number] if number < table.rows else [], np.int64)
@@ -67,12 +71,12 @@ def numbered(table: TableSummary, lines: RowLines, text: str) -> np.ndarray:
 
 
 def found(
-    table: TableSummary, lines: RowLines, text: str, fold: Callable[[Labels], pl.Series]
+    table: TableSummary, lines: RowLines, text: str, fold: Callable[[Labels], pa.ChunkedArray]
 ) -> np.ndarray:
     """The rows that a search finds, in order, whether or not they have a line."""
     rows = numbered(table, lines, text)
-    if table.labels and (wanted := _folded([text])[0]):
-        matching = fold(table.labels).str.contains(wanted, literal=True).fill_null(False)
+    if table.labels and (wanted := _folded([text])[0].as_py()):
+        matching = pc.match_substring(fold(table.labels), wanted).fill_null(False)
         named = table.labels.rows[matching.to_numpy()]
         if len(named := named[(named >= 0) & (named < table.rows)]):
             more = np.setdiff1d(rows, named, assume_unique=True)

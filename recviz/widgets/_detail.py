@@ -37,9 +37,20 @@ def numbers(
     return listed  # type: ignore[no-any-return]
 
 
+def names(table: TableSummary, rows: np.ndarray, length: int) -> Json:
+    """What is known of rows even if they have no line."""
+    columns = {"row": rows.tolist()}
+    if table.fields:
+        own = field_of(table.fields, rows).tolist()
+        columns["field"] = [clipped(table.fields[at].name, length) for at in own]
+    if table.labels:
+        columns["label"] = [label and clipped(label, length) for label in table.labels.of(rows)]
+    return columns
+
+
 def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH) -> Json:
     columns = {
-        "row": lines.row.tolist(),
+        **names(table, lines.row, label_length),
         "lookups": lines.lookups.tolist(),
         "drift": numbers(lines.drift, lines.measured),
         "first": lines.first_step.tolist(),
@@ -49,12 +60,6 @@ def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH
         columns["trained"] = lines.trained.astype(int).tolist()
     if table.traits.remapped:  # As text, since JavaScript would round a large one.
         columns["rawId"] = [None if raw == NO_ID else str(raw) for raw in lines.raw_id.tolist()]
-    if table.fields:
-        own = field_of(table.fields, lines.row).tolist()
-        columns["field"] = [clipped(table.fields[at].name, label_length) for at in own]
-    if table.labels:
-        labels = table.labels.of(lines.row)
-        columns["label"] = [label and clipped(label, label_length) for label in labels]
     for name, steps in (("countFrom", lines.count_from), ("driftFrom", lines.drift_from)):
         if (steps >= 0).any():
             columns[name] = [None if step < 0 else step for step in steps.tolist()]

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from recviz._errors import RecvizWarning
 from recviz.count._summary import Labels
@@ -68,7 +69,7 @@ class Drill:
         self.number = next(_numbers)
         self._lock = threading.RLock()
         self._serials: dict[str, int] = {}
-        self._folded: tuple[Labels, pl.Series] | None = None
+        self._folded: tuple[Labels, pa.ChunkedArray] | None = None
         # The cell and the model's variables that it was shown with, and in which run of a cell.
         self._places: Collection[str] = ()
         self._shown_in = _host.cell_number()
@@ -112,7 +113,7 @@ class Drill:
         for listener in list(self.listeners):
             listener.put(choice=choice)
 
-    def _fold(self, labels: Labels) -> pl.Series:
+    def _fold(self, labels: Labels) -> pa.ChunkedArray:
         kept = self._folded
         if kept is None or kept[0] is not labels:
             kept = self._folded = labels, folded_labels(labels)
