@@ -1,6 +1,6 @@
 """What `track` costs with the dashboard open, and how live that is. Run it on an idle machine.
 
-python benchmarks/live.py [dlrm] [plain] [many] [--no-compiler] [--one-core]
+python benchmarks/live.py [dlrm] [plain] [many] [--no-compiler] [--one-core] [--log]
 
 The dashboard is the real one, in an IPython shell whose messages are timed and not sent. It is
 told, as JupyterLab would tell it, that a view shows the first table.
@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, pairwise
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import comm
@@ -93,13 +94,13 @@ def longest_gap(changes: list[tuple[float, object]], start: float, end: float) -
     return max(later - earlier for earlier, later in pairwise([start, *moved, end]))
 
 
-def alone(job: Any, steps: int) -> None:
+def alone(job: Any, steps: int, log_dir: str | None) -> None:
     """By itself, as a user would run it, so that frames come as often per step as they would."""
     meter, batches = Meter(time.perf_counter), job.batches()
     seconds, inside, elsewhere = [], [], 0.0
     job.step(next(batches))
     usual = meter.usual(job)
-    with meter.on_recviz(), dashboard(job.model) as view:
+    with meter.on_recviz(), dashboard(job.model, log_dir=log_dir) as view:
         start, _ = time.perf_counter(), meter.take()
         for batch in islice(batches, steps):
             seconds.append(timed(job, batch))
@@ -143,11 +144,12 @@ def with_twin(job: Any, twin: Any, steps: int) -> None:
     )
 
 
-def measure(name: str, twin: bool) -> None:
+def measure(name: str, twin: bool, log: bool) -> None:
     make, steps = JOBS[name]
     print(f"{name}, steps 0 to {steps}:")
     job = make()
-    alone(job, steps)
+    with TemporaryDirectory() as folder:
+        alone(job, steps, folder if log else None)
     if twin:
         with_twin(job, make(), steps)
 
@@ -158,13 +160,14 @@ def main() -> None:
     parser.add_argument("--no-compiler", action="store_true", help="count in numpy")
     parser.add_argument("--one-core", action="store_true", help="leave no core for the worker")
     parser.add_argument("--no-twin", action="store_true", help="skip the untracked twin")
+    parser.add_argument("--log", action="store_true", help="write a log too, when alone")
     arguments = parser.parse_args()
     if arguments.one_core:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with one_rank(), without_loops() if arguments.no_compiler else nullcontext():
         print(machine())
         for name in arguments.jobs:
-            measure(name, not arguments.no_twin)
+            measure(name, not arguments.no_twin, arguments.log)
 
 
 if __name__ == "__main__":

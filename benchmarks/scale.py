@@ -1,6 +1,6 @@
-"""How `track` scales with tables, ids, steps, rows and ranks. Run it on an idle machine.
+"""How `track` scales with tables, ids, steps and rows. Run it on an idle machine.
 
-python benchmarks/scale.py [attach] [threads] [work] [steps] [billion] [ranks]
+python benchmarks/scale.py [attach] [threads] [work] [steps] [billion]
 
 The tables here share their weights' memory and only their hooks are run, so only recviz's own work
 is left.
@@ -11,11 +11,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
@@ -25,14 +22,7 @@ from common import BATCH, DIM, ROWS, TABLES, Meter, Zipf, bytes_held, machine
 from torch import nn
 
 import recviz
-from recviz.capture import _budget, _state
 from recviz.count import _counter
-from recviz.run._record import Record
-from recviz.run._store import _logs
-from recviz.widgets._frame import Frames
-from recviz.widgets._source import Fixed
-
-RANKS = 256
 
 
 class Tables(nn.ModuleList):
@@ -53,7 +43,7 @@ def feed(model: nn.Module, tracker: recviz.Tracker, batches: Iterable[Any]) -> t
         for batch in batches:
             model(*batch)
             ids += sum(map(len, batch[0]))
-        meter.wrap(tracker._recording.totals)()  # Counts whatever still waits.
+        meter.wrap(tracker._recording.summary)([])  # Counts whatever still waits.
     return meter.take(), ids
 
 
@@ -146,58 +136,9 @@ def threads() -> None:
         print(f"the worker, on {cores} thread(s): {rate:.0f} million ids a second")
 
 
-def frame(run: recviz.Run) -> bytes:
-    return Frames().make(Fixed(run._record), run._record.summary, [0], ())
-
-
-def ranks() -> None:
-    """One real rank's part, written as each rank's: a row range of every table."""
-    model, source = Tables(TABLES, ROWS // RANKS), Zipf(TABLES, ROWS // RANKS, BATCH // 8)
-    with (
-        mock.patch.object(_budget, "world", lambda: (0, RANKS)),
-        mock.patch.object(_state, "world", lambda: (0, RANKS)),
-        recviz.track(model) as tracker,
-    ):
-        feed(model, tracker, (source.batch() for _ in range(100)))
-    part = tracker._recording.part()
-    with tempfile.TemporaryDirectory() as folder:
-        attempt = Path(folder, _logs.new_attempt(Path(folder)))
-        for rank in range(RANKS):
-            summary = replace(
-                part.summary,
-                features=tuple(replace(feature, rank=rank) for feature in part.summary.features),
-                ranks=(replace(part.summary.ranks[0], rank=rank),),
-            )
-            own = Record.of(summary, (shifted(*part.rows(at), rank) for at in range(TABLES)))
-            _logs.write_part(_logs.claim(attempt, rank), own, RANKS, 2.0)
-        size = sum(path.stat().st_size for path in attempt.rglob("*.*"))
-        runs: list[recviz.Run] = []
-        opening = timed(lambda: runs.append(recviz.load(folder)))
-        refresh = median(timed(lambda: frame(recviz.load(folder))) for _ in range(2))
-    print(
-        f"{RANKS} ranks, {TABLES} row-wise tables, {runs[0].tables()['touched'].sum():,} touched "
-        f"rows, {size / 1e6:.0f} MB: opening {opening:.1f} s, a refresh {refresh:.1f} s"
-    )
-
-
-def shifted(table: Any, lines: Any, rank: int) -> Any:
-    first = rank * table.rows
-    names = "lookup_sample", "reuse_trace", "row_history", "vectors"
-    moved = {name: getattr(table, name) for name in names}
-    table = replace(
-        table,
-        rows=table.rows * RANKS,
-        replicated=False,
-        shards=(replace(table.shards[0], rank=rank, first_row=first),),
-        heat=table.heat.sum(axis=1, keepdims=True) * (torch.arange(123) == first >> 12).numpy(),
-        **{name: replace(arrays, row=arrays.row + first) for name, arrays in moved.items()},
-    )
-    return table, replace(lines, row=lines.row + first)
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(machine())
-    parts = {part.__name__: part for part in (attach, threads, work, steps, billion, ranks)}
+    parts = {part.__name__: part for part in (attach, threads, work, steps, billion)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -12,20 +12,18 @@ from IPython.core.error import UsageError
 from IPython.utils.text import DollarFormatter
 from recviz._ext._arguments import evaluate
 
-from recviz.run._store._load import locate
+from recviz.run._store._locate import locate
 
 # IPython's $name or {name}, or a slash before any bracket. A word with quotes is Python.
 _PATH = re.compile(r"""(?:[$~{]|[^"'(\[]*/)[^"']*|\.\.?""")
 
 
-def _literal(word: str, namespace: dict[str, Any]) -> Path | None:
+def _literal(word: str, namespace: dict[str, Any]) -> str | None:
     """The path that `word` spells, if it can only be one."""
     if not _PATH.fullmatch(word):
         return None
     try:
-        return Path(
-            word if os.path.exists(word) else DollarFormatter().vformat(word, [], namespace)
-        )
+        return word if os.path.exists(word) else DollarFormatter().vformat(word, [], namespace)
     except Exception as error:
         raise UsageError(
             f"%recviz could not fill in `{word}` ({type(error).__name__}: {error}). "

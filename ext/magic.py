@@ -87,7 +87,7 @@ class RecvizMagics(Magics):
         model with embedding tables among your variables is tracked. Running the magic again
         replaces the earlier tracker of that model or that expression.
 
-        PATH has a slash, as in `runs/today` or `./logs`, or is quoted, and need not exist yet.
+        PATH has a slash, as in `runs/today` or `s3://b/a`, or is quoted, and need not exist yet.
         A variable that holds a path, a Run or a Tracker works too. For a path, -o stores an
         object whose `snapshot()` is the Run as it stands and whose `detach()` stops following.
 
@@ -148,7 +148,7 @@ class RecvizMagics(Magics):
             )
         try:
             shown = recviz.show(source)
-        except (OSError, ValueError) as error:
+        except (ImportError, OSError, ValueError) as error:
             raise UsageError(str(error)) from error
         if arguments.output:
             self.shell.user_ns[arguments.output] = shown if isinstance(shown, Following) else source
@@ -169,7 +169,7 @@ class RecvizMagics(Magics):
             options["memory"] = arguments.memory
         try:
             tracker = recviz.track(model, **options)
-        except (TypeError, ValueError) as error:
+        except (ImportError, TypeError, ValueError) as error:
             raise UsageError(str(error)) from error
         tracker._recording.expression = expression
         # Earlier trackers go only now, so that a mistyped line costs the user nothing.
@@ -184,7 +184,7 @@ class RecvizMagics(Magics):
 
     def _detach_after_cell(self, tracker: Tracker) -> None:
         # The cell may run others, as `%run other.ipynb` does.
-        depth = 1
+        depth, earlier = 1, getattr(sys, "last_value", None)
 
         def enter() -> None:
             nonlocal depth
@@ -197,7 +197,8 @@ class RecvizMagics(Magics):
                 self.shell.events.unregister("pre_execute", enter)
                 self.shell.events.unregister("post_execute", leave)
                 self._watches = [watch for watch in self._watches if watch.tracker is not tracker]
-                tracker.detach()
+                error = getattr(sys, "last_value", None)
+                tracker._end(None if error is earlier else error)
 
         self.shell.events.register("pre_execute", enter)
         self.shell.events.register("post_execute", leave)

@@ -63,8 +63,8 @@ def frame_of(run):
         return decode(b64decode(re.search('id="frame">([^<]*)', page.read_text())[1]))
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -29,6 +29,17 @@ def read(folder):
     return Folder(manifest, {group: pl.read_parquet(folder / files[group]) for group in files})
 
 
+def put_manifest(folder, manifest):
+    text = json.dumps({key: value for key, value in manifest.items() if key != "checksum"})
+    checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
+    (folder / "next").write_text(json.dumps(manifest | {"checksum": checksum}))
+    (folder / "next").replace(folder / "run.json")
+
+
+def edit(folder, **changes):
+    put_manifest(folder, json.loads((folder / "run.json").read_text()) | changes)
+
+
 def put(folder, manifest, frames):
     """Replaces what is there in one step, since a dashboard may be following it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,8 +49,7 @@ def put(folder, manifest, frames):
         files[group] = f"{group}-{hashlib.sha256(buffer.getvalue()).hexdigest()[:16]}.parquet"
         if not (folder / files[group]).exists():
             (folder / files[group]).write_bytes(buffer.getvalue())
-    (folder / "next").write_text(json.dumps(manifest | {"files": files}))
-    (folder / "next").replace(folder / "run.json")
+    put_manifest(folder, manifest | {"files": files})
     for path in folder.glob("*.parquet"):
         if path.name not in files.values():
             path.unlink()
@@ -86,6 +96,7 @@ def write(directory, log, rank=0, ranks=1, status="running", attempt=1):
     """Write one process's log as that of a data-parallel rank."""
     manifest = copy.deepcopy(log.manifest)
     manifest["part"] |= {"rank": rank, "ranks": ranks, "written": time.time(), "interval": 3600}
+    manifest["part"]["stepped"] = time.time()
     manifest["ranks"][0] |= {"rank": rank, "status": status}
     for table in manifest["tables"]:
         table["replicated"] = True

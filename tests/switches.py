@@ -5,6 +5,7 @@ Nothing of recviz is imported until it is asked for, so that test_gpu.py needs n
 
 import signal
 import threading
+from dataclasses import replace
 from pkgutil import resolve_name
 
 _FAULTS = {
@@ -15,8 +16,9 @@ _FAULTS = {
     "frame": "recviz.widgets._frame._pack",
 }
 _CALLS = {
-    "look": "recviz.widgets._follow.locate",
-    "load": "recviz.widgets._follow.read_record",
+    "look": "recviz.run._store._load.locate",
+    "load": "recviz.run._store._files.read",
+    "summary": "recviz.run._store._summary_file.read",
     "round of dedup": "recviz.sparse._equal._first_alike",
     "weights": "recviz.capture._table_starts._read",
     "stored weights": "recviz.model._adapters._base.Table.read",
@@ -75,6 +77,36 @@ def write_log_nonstop(monkeypatch):
     monkeypatch.setattr("recviz.capture._writer._REST", 0)
 
 
+def write_summaries_often(monkeypatch):
+    """And rows only at the start and the end, and say soon that steps have stopped."""
+    for name, value in {"_GAP": 0.2, "_REST": 1e6, "_LONGEST_REST": 1e6, "_HEARTBEAT": 1}.items():
+        monkeypatch.setattr(f"recviz.capture._writer.{name}", value)
+
+
+def notice_standstills_soon(monkeypatch):
+    monkeypatch.setattr("recviz.run._store._states._QUIET_SECONDS", 0.5)
+
+
+def take_every_log_for_large(monkeypatch):
+    """It is opened by its summaries."""
+    monkeypatch.setattr("recviz.run._store._load._SMALL_BYTES", 0)
+
+
+def with_status(record, status):
+    ranks = tuple(replace(rank, status=status) for rank in record.summary.ranks)
+    return replace(record, summary=replace(record.summary, ranks=ranks))
+
+
+def merge_only_chosen_tables(monkeypatch):
+    monkeypatch.setattr("recviz.widgets._follow._CHEAP", -1)
+    monkeypatch.setattr("recviz.widgets._follow._REPAINT", 1e6)
+
+
+def pass_small_blocks(monkeypatch):
+    """Ranks hand each other a few rows at a time."""
+    monkeypatch.setattr("recviz.deploy._ranks._BLOCK_BYTES", 128)
+
+
 def give_cores(monkeypatch, spare):
     monkeypatch.setattr("recviz.count._counter.spare_cores", lambda: spare)
 
@@ -102,7 +134,7 @@ def followed_folders():
 
 def lose_patience_with_ranks(monkeypatch):
     """Every rank that is still running counts as stale."""
-    monkeypatch.setattr("recviz.run._store._logs._STALE_SECONDS", -1e6)
+    monkeypatch.setattr("recviz.run._store._states._STALE_SECONDS", -1e6)
 
 
 def before_counting(monkeypatch, action):

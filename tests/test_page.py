@@ -1,6 +1,5 @@
 """`Run.to_html`, and the file in Chromium."""
 
-import json
 import os
 import re
 from contextlib import contextmanager
@@ -175,8 +174,7 @@ def test_the_keyboard_sorts_and_never_loses_its_place(chromium, faulty):
 
 def test_the_file_is_headed_by_the_runs_name_and_date(tmp_path):
     simulated.run(2).save(tmp_path / "tuesday")
-    manifest = json.loads((tmp_path / "tuesday" / "run.json").read_text())
-    (tmp_path / "tuesday" / "run.json").write_text(json.dumps(manifest | {"time": 1_702_900_000}))
+    simulated.edit(tmp_path / "tuesday", time=1_702_900_000)
     run, path = recviz.load(tmp_path / "tuesday"), tmp_path / "report.html"
     run.to_html(path)
     assert re.search("<h1>tuesday <small>Last step on 2023-12-1[89] at", path.read_text())

@@ -2,12 +2,12 @@
 
 import base64
 import io
-import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import simulated
 import torch
 from PIL import Image
 from shell import notebook  # noqa: F401 (a fixture)
@@ -145,8 +145,7 @@ def test_the_picture_shows_where_the_lookups_were(picture):
 def test_the_picture_names_a_row_that_its_font_cannot_and_says_when_it_is_from(picture, tmp_path):
     def drawn(label, time=1_700_000_000):
         replay([[3]], 10, labels={"item": {3: label}}).save(folder := tmp_path / "run")
-        manifest = json.loads((folder / "run.json").read_text()) | {"time": time}
-        (folder / "run.json").write_text(json.dumps(manifest))
+        simulated.edit(folder, time=time)
         return hash(picture(recviz.load(folder)).tobytes())
 
     assert drawn("東京") == drawn("row 3") != drawn("Tokyo")

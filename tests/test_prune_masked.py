@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import ranks
+import switches
 import torch
 import zoo
 
@@ -120,7 +121,22 @@ def on_each_rank(plan, folder):
             case.step(batch)
     with pytest.raises(ValueError, match=r"lacks rank.*log_dir"):
         tracker.snapshot().prune_plan(0.5)
-    return ranks.each({how: partial(check_sharding, how, plan, folder) for how in SHARDINGS})
+    switches.pass_small_blocks(pytest.MonkeyPatch())
+    checks = {how: partial(check_sharding, how, plan, folder) for how in SHARDINGS}
+    return ranks.each({**checks, "errors": partial(errors_reach_both, case.model, plan, folder)})
+
+
+def errors_reach_both(model, plan, folder):
+    def fail(*args):
+        raise OSError("out of order")
+
+    for victim, target in [(0, "os.fsync"), (1, "torch.Tensor.index_select")]:
+        with pytest.MonkeyPatch.context() as patch:
+            if torch.distributed.get_rank() == victim:
+                patch.setattr(target, fail)
+            with pytest.raises((OSError, RuntimeError), match="out of order"):
+                save_pruned(model, plan, folder / "failed")
+    return (folder / "failed").exists()
 
 
 def test_planning_masking_and_saving_on_two_ranks(tmp_path):
@@ -128,6 +144,7 @@ def test_planning_masking_and_saving_on_two_ranks(tmp_path):
     results = ranks.run(on_each_rank, plan, tmp_path)
     for how in SHARDINGS:
         assert ranks.outcome(results, how) == [True, True]
+    assert ranks.outcome(results, "errors") == [False, False]
     # Each rank was fed the batches that the plan was made from.
     merged = recviz.load(tmp_path / "log").prune_plan({"user": 9, "item": 0.5})
     assert all(merged.kept(table).equals(plan.kept(table)) for table in zoo.ROWS)

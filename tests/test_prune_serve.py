@@ -167,6 +167,16 @@ def test_managed_collision_slots_are_pruned(path):
     assert_close(served.sparse(*case.inputs(BATCH))[0], wanted, 0.01)
 
 
+@pytest.mark.parametrize("where", ["~/deep/pruned", "memory://pruned/model"])
+def test_a_tilde_and_a_url(where, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path)), monkeypatch.chdir(tmp_path)
+    model = Towers()
+    plan = planned(model, TOWERS)
+    states = [serve(model, plan, path).state_dict() for path in (where, tmp_path / "plain")]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert {path.name for path in tmp_path.iterdir()} <= {"deep", "plain"}
+
+
 TOWERS = {"left.embedding_bags.item": 0.3, "right.embedding_bags.item": 7, "user": 5}
 
 

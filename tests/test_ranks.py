@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 import ranks_job
 import simulated
+import switches
 import torch
 import zoo
+from polars.testing import assert_frame_equal
 
 import recviz
 
@@ -147,8 +149,32 @@ def test_shards_and_a_missing_rank(how, shards, job, tmp_path):
             run.prune_plan(0.5)
 
 
+@pytest.mark.parametrize("name", ranks_job.CASES)
+def test_the_summaries_say_what_the_rows_do(name, job, monkeypatch):
+    whole = recviz.load(job / name)
+    switches.take_every_log_for_large(monkeypatch)
+    loads = switches.note_calls(monkeypatch, "load")
+    run = recviz.load(job / name)
+    for frame in ("tables", "features", "shards", "ranks", "drift", "findings"):
+        assert_frame_equal(getattr(run, frame)(), getattr(whole, frame)())
+    for table, order in product(run.tables()["table"], ("row", "popularity")):
+        mine, theirs = (each.plot.heatmap(table, order=order).data[0] for each in (run, whole))
+        np.testing.assert_array_equal(mine.customdata, theirs.customdata)
+    assert not loads
+    for table in run.tables()["table"]:
+        assert_frame_equal(run.rows(table), whole.rows(table))
+    assert len(loads) == 2
+
+
+def test_one_ranks_folder_says_that_it_is_alone(job):
+    (folder,) = (job / "ddp").glob("*/rank-00001")
+    (note,) = recviz.load(folder).notes
+    assert note.startswith("This is rank 1 of 2 alone")
+
+
 def test_a_rank_that_stopped_writing_is_stale(job, tmp_path):
-    shutil.copytree(job / "sharded-ebc-row", tmp_path, dirs_exist_ok=True)
+    only_rows = shutil.ignore_patterns("summary-*")
+    shutil.copytree(job / "sharded-ebc-row", tmp_path, ignore=only_rows, dirs_exist_ok=True)
     (path,) = tmp_path.glob("*/rank-00001/run.json")
     manifest = json.loads(path.read_text())
     manifest["ranks"][0]["status"], manifest["steps"] = "running", 30
@@ -158,7 +184,7 @@ def test_a_rank_that_stopped_writing_is_stale(job, tmp_path):
             "written": path.stat().st_mtime - age,
             "interval": 200,
         }
-        path.write_text(json.dumps(manifest))
+        simulated.put_manifest(path.parent, manifest)
         run = recviz.load(tmp_path)
         assert run.ranks()["status"].to_list() == ["finished", status]
         assert not run.tables()["exact"].any() and "different steps" in run.notes[-1]

@@ -17,6 +17,7 @@ import pytest
 import switches
 import torch
 import zoo
+from simulated import edit
 from torch import nn, tensor
 
 import recviz
@@ -40,7 +41,9 @@ def recorded(steps=9, **options):
 def files(run, folder):
     """Parquet files are named by their content, so equal manifests mean equal runs."""
     run.save(folder)
-    return json.loads((folder / "run.json").read_text())
+    manifest = json.loads((folder / "run.json").read_text())
+    digests = {group: name.split("_")[0] for group, name in manifest["files"].items()}
+    return manifest | {"files": digests, "checksum": None}
 
 
 def everything(run):
@@ -176,11 +179,6 @@ def test_a_save_that_stops_at_any_file_leaves_the_earlier_run(tmp_path, monkeypa
     assert allowed > 5 and recviz.load(tmp_path).steps == 5
 
 
-def edit(folder, **changes):
-    path = folder / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
@@ -212,9 +210,12 @@ def test_what_is_no_run(tmp_path):
         recviz.load(__file__)
 
 
-@pytest.mark.parametrize("name", ["run-v1", "log-v1", "run-v2", "log-v2", "run-v3", "log-v3"])
-def test_the_frozen_samples_open(name):
+@pytest.mark.parametrize("name", [f"{kind}-v{n}" for n in (1, 2, 3, 4) for kind in ("run", "log")])
+@pytest.mark.parametrize("large", [False, True])
+def test_the_frozen_samples_open(name, large, monkeypatch):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
+    if large:
+        switches.take_every_log_for_large(monkeypatch)
     run = recviz.load(SAMPLES / name)
     assert run.rows("item").select(*ROW_COLUMNS, "label").rows() == [
         (1, 2, 0, 0, 1, 10.0, "tea"),

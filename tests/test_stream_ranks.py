@@ -1,13 +1,22 @@
 """Streaming from and to models on two ranks. All checks share one launch."""
 
+import re
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import pytest
 import ranks
+import switches
+import torch
 import torch.distributed as dist
 import zoo
 from test_delta_ranks import CASES, build
 from test_stream import assert_identical, differing, furthest, sent
+from torchrec import EmbeddingCollection, EmbeddingConfig
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
+from torchrec.distributed.types import ShardingPlan
 
 from recviz.deploy import Publisher, StreamError, Subscriber
 
@@ -53,6 +62,42 @@ def resumes_with_another_sharding(directory):
     assert Subscriber(replica.model, directory).poll() == 3
     assert_identical(second, replica)
     return report
+
+
+def moves_little_at_once(directory):
+    """The growth of this rank's peak memory, and its largest message, for a table of 64 MB."""
+
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+    def noting(real):
+        def call(*args, **options):
+            sizes.extend(each.nbytes for each in args if isinstance(each, torch.Tensor))
+            return real(*args, **options)
+
+        return call
+
+    def make():
+        table = EmbeddingConfig(250_000, 64, "item", feature_names=["item"])
+        model = torch.nn.ModuleDict({"all": EmbeddingCollection([table], torch.device("meta"))})
+        plan = construct_module_sharding_plan(model["all"], {"item": row_wise()}, device_type="cpu")
+        return DistributedModelParallel(model, device=zoo.CPU, plan=ShardingPlan({"all": plan}))
+
+    trainer, replica, sizes = make(), make(), []
+    publisher = Publisher(trainer, directory, memory="1MB")
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in product((dist, dist.distributed_c10d), ("broadcast", "all_gather")):
+            patch.setattr(module, name, noting(getattr(module, name)))
+        Path("/proc/self/clear_refs").write_text("5")  # Resets this process's own peak.
+        before = status("VmRSS")
+        publisher.publish(full=True)
+        growth = status("VmHWM") - before
+        assert Subscriber(replica, directory).poll() == 1
+    shards = (
+        m.state_dict()["all.embeddings.item.weight"].local_tensor() for m in (trainer, replica)
+    )
+    assert torch.equal(*shards)
+    return growth, max(sizes)
 
 
 def errors_reach_every_rank(directory):
@@ -119,7 +164,10 @@ CHECKS = {
 
 def work(folder):
     checks = CHECKS | {"unwrapped": only_rank_0_takes_part_for_an_unwrapped_model}
-    return ranks.each({name: partial(check, folder / name) for name, check in checks.items()})
+    with pytest.MonkeyPatch.context() as patch:
+        switches.pass_small_blocks(patch)
+        small = ranks.each({name: partial(check, folder / name) for name, check in checks.items()})
+    return small | ranks.each({"large": partial(moves_little_at_once, folder / "large")})
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +183,9 @@ def test_both_ranks_pass_and_get_the_same_reports(results, name):
 
 def test_an_unwrapped_model_needs_no_other_rank(results):
     assert ranks.outcome(results, "unwrapped") == [sum(zoo.ROWS.values()), None]
+
+
+def test_a_full_update_takes_one_copy_on_rank_0_and_moves_in_blocks(results):
+    (first, message), (second, _) = ranks.outcome(results, "large")
+    # Each has its own half, and rank 0 the whole. Another whole copy would not fit in either bound.
+    assert first < 32 + 64 + 60 and second < 32 + 60 and 0 < message <= 1 << 22

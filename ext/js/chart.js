@@ -158,6 +158,7 @@ export function createChart(className, { onBox, onPoint } = {}) {
 export function absence(frame, table) {
   if (!frame.steps) return "Waiting for the first step. Call the model to begin.";
   if (!table.lookups && table.direct) return "The model reads this table directly, with no lookups.";
+  if (!table.lookups && !table.complete) return "This table's lookups are not here. See the notes above.";
   if (!table.lookups) return "This table has had no lookups yet.";
   return table.detail ? "" : frame.leftOut;
 }

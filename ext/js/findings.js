@@ -36,7 +36,7 @@ export function createFindings(change) {
     return found.appendChild(box("rv-finding-line", line, mute));
   }
 
-  function draw({ frame, unfolded }) {
+  function draw({ frame, status, unfolded }) {
     const counts = { ...frame.findings.counts };
     const lines = frame.findings.lines.filter(({ kind }) => !muted.has(kind));
     const hidden = frame.findings.lines.filter(({ kind }) => muted.has(kind));
@@ -50,7 +50,8 @@ export function createFindings(change) {
     shown.forEach((finding, at) => fillFinding(found.children[at] ?? addLine(), finding));
     const parts = Object.entries(counts).map(([kind, n]) => counted(n, SEVERITY_NOUNS[kind]));
     if (hidden.length) parts.push(`${hidden.length} muted`);
-    if (!grave && hidden.every(({ severity }) => severity === "info")) parts.unshift("✓ No warnings");
+    const isWell = !grave && !frame.troubled && status !== "stalled";
+    if (isWell && hidden.every(({ severity }) => severity === "info")) parts.unshift("✓ No warnings");
     unmute.hidden = !hidden.length;
     if (unfolded && total > lines.length) parts.push("the rest are in run.findings()");
     setText(tally, parts.join(" · "));
@@ -58,7 +59,7 @@ export function createFindings(change) {
     toggle.hidden = total === folded;
     toggle.setAttribute("aria-expanded", Boolean(unfolded));
     toggle.onclick = () => change({ unfolded: !unfolded });
-    footer.hidden = !frame.steps || (grave > 0 && total === folded && !hidden.length);
+    footer.hidden = !frame.steps || !parts.length || (grave > 0 && total === folded && !hidden.length);
   }
 
   return { node: box("rv-findings", found, footer), draw };

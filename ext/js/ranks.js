@@ -6,7 +6,7 @@ import { about, whole } from "./format.js";
 import { records } from "./frame.js";
 import { createList } from "./list.js";
 
-const isAbsent = ({ status }) => status === "stale" || status === "missing";
+const isInTrouble = ({ status }) => ["failed", "stale", "missing"].includes(status);
 const rankColumn = (title, help, value, more = {}) => ({
   title,
   help,
@@ -17,7 +17,7 @@ const rankColumn = (title, help, value, more = {}) => ({
 
 const RANK_COLUMNS = [
   { title: "Rank", words: true, text: (line) => String(line.rank) },
-  { title: "Status", words: true, text: (line) => line.status, alarm: isAbsent },
+  { title: "Status", words: true, text: (line) => line.status, alarm: isInTrouble },
   rankColumn("Steps", "At the rank's last write", (line) => line.steps),
   rankColumn("Lookups", "In all the shards that the rank holds", (line) => line.lookups, {
     bar: (line) => line.share,
@@ -36,8 +36,8 @@ export function rankAxis({ ranks: { rank } }) {
 
 function loadTraces(lines, lookups) {
   const trace = (chosen) => ({ x: chosen.map(({ rank }) => rank), y: chosen.map(lookups) });
-  const having = (wanted) => lines.filter(({ status }) => status === wanted);
-  return [lines.filter((line) => !isAbsent(line)), having("stale"), having("missing")].map(trace);
+  const having = (...wanted) => lines.filter(({ status }) => wanted.includes(status));
+  return [lines.filter((line) => !isInTrouble(line)), having("failed", "stale"), having("missing")].map(trace);
 }
 
 function imbalance(lines, lookups) {
@@ -66,7 +66,7 @@ export function createRanksPanel() {
       exact: table.exact,
     }));
     // Ranks in trouble come first, so that they are in sight among hundreds.
-    list.show([...lines.filter(isAbsent), ...lines.filter((line) => !isAbsent(line))]);
+    list.show([...lines.filter(isInTrouble), ...lines.filter((line) => !isInTrouble(line))]);
     const [total, own] = [(line) => line.lookups, (line) => line.own?.lookups ?? 0];
     const reason = absence(frame, table);
     all.remark(imbalance(lines, total));

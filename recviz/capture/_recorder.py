@@ -67,6 +67,8 @@ class Recorder:
         # What other threads want read between steps together with the counts, by who wants it.
         self._wanted: dict[object, Callable[[State], None]] = {}
         self._errands = Errands()
+        # The log's: called with how many steps have ended, when weights may be read.
+        self.between_any_steps: Callable[[int], None] | None = None
         # If the worker is busy, that can wait for one step.
         self._put_off = False
         # As a hook, the user's `step()` also works inside compiled code.
@@ -210,6 +212,8 @@ class Recorder:
                 state.worker.wake()
             except Exception as error:
                 state.lose((), error)
+        if self.between_any_steps and self._state:
+            self.between_any_steps(self._clock.step)
         if self._errands.waiting:
             self._run_errands()
 

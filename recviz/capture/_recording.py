@@ -36,6 +36,10 @@ class Recording(Recorder):
     def status(self) -> str:
         return "live" if self._final is None else "stopped"
 
+    @property
+    def rows_at_hand(self) -> bool:
+        return self._final is not None
+
     def summary(self, tables: Collection[int] | None = None) -> Summary:
         """With the summaries of `tables`, or of all, whose weights this thread reads now."""
         state = self._state
@@ -188,19 +192,40 @@ class Recording(Recorder):
         part = self.part()
         return Record(self._for_users(part.summary), lines_alone(part, self._ranks))
 
-    def ask_for_part(self, deliver: Callable[[Callable[[], Record]], None]) -> None:
-        """Have this rank's part copied after the next step, by the worker, or now in a pause.
+    def read_for_log(
+        self,
+        deliver: Callable[[Summary, Callable[[], Record] | None], None],
+        with_rows: bool,
+        paused: bool,
+    ) -> None:
+        """Read every table now: on the training thread, or if steps have `paused`, on another.
 
-        Only the summaries' rows have a drift. `deliver` gets a function that finishes the work.
+        The worker then calls `deliver` with the summary and, `with_rows`, a function that finishes
+        this rank's part. Only the summaries' rows have a drift there.
         """
 
         def copy(state: State, found: tuple[TableSummary, ...]) -> None:
+            summary = self._summary(state, found, found[0].steps)
+            if not with_rows:
+                return deliver(summary, None)
             with state.busy_with_every_row(state.tables):
                 lines = [tracked.counts.all_lines() for tracked in state.tables]
-            deliver(partial(_running_part, self._summary(state, found, found[0].steps), lines))
+            deliver(summary, partial(_running_part, summary, lines))
 
         self._ask("log", None, copy)
-        self._serve_in_pause()
+        if paused:
+            self._serve_in_pause()
+        elif (state := self._state) and (read := self._wanted.pop("log", None)):
+            try:
+                read(state)
+                state.worker.wake()
+            except Exception as error:
+                state.lose((), error)
+
+    @property
+    def progress(self) -> tuple[int, float]:
+        """How many steps have begun, and when the last did."""
+        return (self._final.summary.steps if self._final else self._clock.steps), self._time
 
     def neighbours(
         self, name: str, row: int | str, k: int, dropped: Event | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from torch import nn
 
 from recviz._kinds import kinds_named
 from recviz._sizes import parse_bytes
+from recviz._storage import Place, place
 from recviz.capture._options import Options
 from recviz.capture._recording import Recording
 
@@ -45,7 +47,7 @@ def track(
         labels: For any table, names by the ids that the model is given: a sequence, a dict, or a
             frame of `row` and `label`. Any unambiguous dotted suffix names a table.
         skip: Tables or modules to leave out, by any dotted part of their name.
-        log_dir: Where each rank writes its part as training goes, for `load` and `show`.
+        log_dir: The path or URL where each rank writes as training goes, for `load` and `show`.
         memory: The most that the tracker keeps, in bytes or as text such as "500MB". Past it,
             drift and then counts are kept for the heavy and watched rows and a sample of the
             others, and the Run says so.
@@ -95,17 +97,18 @@ class Tracker:
         mute: str | Iterable[str] = (),
     ) -> None:
         if not isinstance(log_dir, (str, os.PathLike, type(None))):
-            raise TypeError(f"`log_dir` must be a path, not a {type(log_dir).__name__}.")
+            raise TypeError(f"`log_dir` must be a path or a URL, not a {type(log_dir).__name__}.")
         self._writer: LogWriter | None = None
+        log = None if log_dir is None else place(log_dir)
         room, muted = parse_bytes(memory, "memory"), kinds_named(mute)
         about = optimizer, fields, padding, functional
         self._recording = Recording(
             model, Options(labels, skip, room, watch, manual_steps, *about, muted)
         )
-        if log_dir is not None:
-            self._start_log(log_dir)
+        if log is not None:
+            self._start_log(log)
 
-    def _start_log(self, log_dir: str | os.PathLike[str]) -> None:
+    def _start_log(self, log_dir: Place) -> None:
         try:
             from recviz.capture._writer import LogWriter
 
@@ -113,7 +116,12 @@ class Tracker:
         except Exception as error:
             self._recording.lost(None, error)
         else:
-            atexit.register(self.detach)
+            atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        from recviz.capture._endings import uncaught
+
+        self._end(uncaught())
 
     def snapshot(self) -> Run:
         """An immutable Run, up to date at this call; after `detach`, as it stood then."""
@@ -151,16 +159,22 @@ class Tracker:
         self._recording.reset()
 
     def detach(self) -> None:
-        """Remove every hook and let go of the model. What was recorded stays readable."""
+        """Remove every hook and let go of the model. What was recorded stays readable.
+
+        If an exception is under way, as at the end of a `with` block, the log says "failed".
+        """
+        self._end(sys.exc_info()[1])
+
+    def _end(self, error: BaseException | None) -> None:
         try:
             self._recording.detach()
-        except Exception as error:  # This often ends a `with` block, and the script must go on.
-            self._recording.lost(None, error)
+        except Exception as fault:  # This often ends a `with` block, and the script must go on.
+            self._recording.lost(None, fault)
             return
         writer, self._writer = self._writer, None
         if writer is not None:
-            atexit.unregister(self.detach)
-            writer.close()
+            atexit.unregister(self._at_exit)
+            writer.close(error)
 
     def __enter__(self) -> Tracker:
         return self

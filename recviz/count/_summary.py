@@ -346,6 +346,14 @@ class TableSummary(TableTotals):
     drift_halvings: int
     drift: tuple[DriftPoint, ...]
     labels: Labels | None
+    # Whether it is not `complete` only because its ranks last wrote a few steps apart.
+    ranks_apart: bool = False
+    heat_is_sampled: bool = False
+
+    @property
+    def shares_hold(self) -> bool:
+        """Whether rows' shares of its lookups are as in the whole."""
+        return self.complete or self.ranks_apart
 
     def labels_of(self, rows: np.ndarray) -> list[str | None]:
         return self.labels.of(rows) if self.labels else [None] * len(rows)
@@ -399,8 +407,14 @@ class FeatureSummary:
 class RankState:
     rank: int
     steps: int
-    # "running", "finished", "stale" or "missing".
+    # "running", "finished", "failed", "stale" or "missing"; or "saved" while it was running.
     status: str
+    # Why it failed: an exception, or a signal's name.
+    cause: str | None = None
+
+    @property
+    def is_absent(self) -> bool:
+        return self.status in ("missing", "stale")
 
 
 @dataclass(frozen=True)

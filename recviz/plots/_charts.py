@@ -198,13 +198,13 @@ def _per_rank(title: str, *traces: dict[str, Any]) -> Chart:
 
 
 def _load() -> Chart:
-    """Bars for ranks that write, bars for stale ranks, and crosses for missing ones."""
+    """Bars for ranks that write, bars for failed or stale ones, and crosses for missing ones."""
     hover = "Rank %{x}<br>Lookups: %{y:,}<extra></extra>"
     bar = {"type": "bar", "hovertemplate": hover, "width": 0.7}
     return _per_rank(
         "Lookups",
         {**bar, "marker": {"color": BLUE, "line": {"width": 0}}, "showlegend": False},
-        {**bar, "marker": {"color": ORANGE, "line": {"width": 0}}, "name": "stale"},
+        {**bar, "marker": {"color": ORANGE, "line": {"width": 0}}, "name": "failed or stale"},
         {
             "type": "scatter",
             "mode": "markers",

@@ -190,7 +190,7 @@ def _feature_lines(run: Summary, names: Mapping[str, str]) -> dict[tuple[str, st
         lengths.setdefault(feature, {})[length] = bags
     complete = {table.name: table.complete for table in run.tables}
     # A missing rank's batches are lost to a feature even if its table lies on other ranks.
-    present = all(rank.status in ("running", "finished") for rank in run.ranks)
+    present = not any(rank.is_absent for rank in run.ranks)
     lines = {}
     for line in _features.feature_lines(run.features):
         feature, table = line["feature"], names.get(line["table"], line["table"])

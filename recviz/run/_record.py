@@ -21,6 +21,8 @@ class Record:
     lines: tuple[RowLines, ...]
     # Of the folder that it was loaded from.
     name: str = ""
+    # If not, `lines` are only the summary's, and `rows` and `whole` take time.
+    rows_at_hand = True
 
     @classmethod
     def of(cls, summary: Summary, tables: Iterable[tuple[TableSummary, RowLines]]) -> Record:
@@ -32,3 +34,7 @@ class Record:
 
     def named(self, name: str) -> tuple[TableSummary, RowLines]:
         return self.rows(self.summary.index(name))
+
+    def whole(self) -> Record:
+        """With its rows at hand."""
+        return self

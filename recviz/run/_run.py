@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from recviz._kinds import kinds_named
+from recviz._storage import place
 from recviz.run import _cache, _features, _movement, _planner, _prune, _row_frames, _views
 from recviz.run._findings import findings
 from recviz.run._record import Record
 from recviz.run._store import _files
-from recviz.run._store._load import read_record
+from recviz.run._store._load import Reader
 from recviz.run._text import as_text
 
 if TYPE_CHECKING:
@@ -190,7 +190,7 @@ class Run:
             despite_direct_reads: Prune a table that is `read_directly` by its lookups all the
                 same. Otherwise it is kept whole, or refused where `keep` would have it pruned.
         """
-        return _prune.plan(self._record, keep, by, despite_direct_reads)
+        return _prune.plan(self._record.whole(), keep, by, despite_direct_reads)
 
     def shards(self) -> pl.DataFrame:
         """A line per table, shard and rank, with the `lookups` and `touched` rows there.
@@ -210,10 +210,11 @@ class Run:
     def ranks(self) -> pl.DataFrame:
         """A line per rank of the job: its `steps`, its `status` and the `lookups` of its shards.
 
-        The status is "running", "finished", "stale" (it stopped writing) or "missing".
+        The status is "running", "finished", "failed" (`notes` has the cause), "stale" (it stopped
+        writing) or "missing". In a saved run, a rank that was running then is "saved".
         """
         loads = self._record.summary.loads()
-        lines = [(*astuple(rank), loads[rank.rank]) for rank in self._record.summary.ranks]
+        lines = [(r.rank, r.steps, r.status, loads[r.rank]) for r in self._record.summary.ranks]
         schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
         return pl.DataFrame(lines, schema=schema, orient="row")
 
@@ -267,13 +268,13 @@ class Run:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the run as a folder of JSON and Parquet, for `recviz.load`.
+        """Write the run as a folder of JSON and Parquet, at a path or a URL, for `recviz.load`.
 
         It replaces an earlier saved run there in one step, and refuses to replace anything else.
         """
-        folder = Path(path).expanduser()
+        folder = place(path)
         _files.prepare(folder)
-        _files.write(folder, self._record)
+        _files.write(folder, self._record.whole())
 
     def compare(
         self, other: Run, *, hot: int = 100, tables: Mapping[str, str] | None = None
@@ -295,7 +296,7 @@ class Run:
             )
         if not isinstance(hot, int) or hot < 1:
             raise ValueError(f"hot is {hot!r}. Give a whole number of rows, 1 or more.")
-        return Comparison(self._record, other._record, hot, tables or {})
+        return Comparison(self._record.whole(), other._record.whole(), hot, tables or {})
 
     def to_html(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
         """Write the interactive dashboard as one file under 8 MB, which needs no network.
@@ -306,7 +307,7 @@ class Run:
         """
         from recviz.widgets._page import write
 
-        write(self._record, Path(path).expanduser(), title)
+        write(self._record, place(path), title)
 
     def __repr__(self) -> str:
         return as_text("Run", self._record.summary)
@@ -324,8 +325,9 @@ class Run:
 
 
 def load(path: str | os.PathLike[str]) -> Run:
-    """Open a saved run, or a `log_dir` with its ranks merged. Needs no torch.
+    """Open a saved run, or a `log_dir` with its ranks merged, at a path or a URL. Needs no torch.
 
     Of a job that was restarted, this is the latest attempt, and `run.notes` names the others.
+    A large log is opened by its ranks' summaries, and its rows are read when they are asked for.
     """
-    return Run(read_record(Path(path).expanduser()))
+    return Run(Reader(place(path)).look().record())

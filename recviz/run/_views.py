@@ -32,7 +32,8 @@ def _edges(end: int) -> np.ndarray:
 
 
 def grid_by_row(table: TableSummary) -> Grid:
-    return Grid(table.heat.T, _edges(table.rows), _edges(table.steps), table.complete)
+    exact = table.complete and not table.heat_is_sampled
+    return Grid(table.heat.T, _edges(table.rows), _edges(table.steps), exact)
 
 
 def grid_by_field(table: TableSummary) -> Grid:

@@ -87,6 +87,7 @@ def overview(
     figures: Mapping[str, Json],
     found: Mapping[str, list[Finding]],
     fields: Mapping[str, Json],
+    features: list[Json],
 ) -> Json:
     """`figures`, `found` and `fields` are by table, from the last summary that each had."""
     short = short_names(table.name for table in summary.totals)
@@ -102,6 +103,7 @@ def overview(
         "time": summary.time,
         "ranks": {**ranks, "lookups": summary.loads()} if len(summary.ranks) > 1 else None,
         "notes": notes,
+        "troubled": any(rank.status in ("failed", "stale") for rank in summary.ranks),
         "findings": _strip(shown(summary, found), short, fields),
         "tables": [
             {
@@ -120,6 +122,6 @@ def overview(
         ],
         "features": [
             _feature_line(f, _features.short_feature(f["feature"], short), index_of[f["table"]])
-            for f in _features.feature_lines(_features.by_call(summary.features))
+            for f in features
         ],
     }

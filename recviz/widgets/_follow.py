@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import threading
 from contextlib import suppress
-from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from recviz._repeat import Repeater
-from recviz.run._record import Record
-from recviz.run._store import _files, _logs
-from recviz.run._store._frames import Json
-from recviz.run._store._load import NothingWritten, locate, read_record
+from recviz._storage import Place
+from recviz.run._store._load import Look, Reader
+from recviz.run._store._locate import NothingWritten
 from recviz.widgets import _host
 from recviz.widgets._outputs import Outputs
 from recviz.widgets._source import Fixed
@@ -21,13 +19,15 @@ from recviz.widgets._source import Fixed
 _SOON, _LATER = 0.5, 3.0
 # A look is followed by a rest of at least this many times its length: a tenth of the time.
 _REST = 9
-# Seconds between static pictures of a running job.
+# Seconds between static pictures of a running job, at the least. Every table is merged for one.
 _REPAINT = 15.0
+# Between those, frames bring only the totals and the chosen tables, unless all take less than this.
+_CHEAP = 0.25
 
-_followers: dict[Path, Follower] = {}
+_followers: dict[Place, Follower] = {}
 
 
-def follow(path: Path) -> Follower:
+def follow(path: Place) -> Follower:
     """The path's one follower, up to date. It lasts until each cell that showed it is run again."""
     follower = _followers.get(path)
     if follower is None or not follower.outputs.widget.is_open or _host.in_marimo():
@@ -43,67 +43,45 @@ def stop_all() -> None:
         follower.stop()
 
 
-class Reader:
-    """Loads a path's run again only when it would differ."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._stamp: object = None
-        self._parts: dict[int, Json] = {}
-        self._saved = False
-        self._run: Record | None = None
-
-    def read(self) -> tuple[Record, str]:
-        """The run, as the same object while nothing changes, and a status for the dashboard."""
-        folders, notes = locate(self._path)
-        stats = ((folder / _files.MANIFEST).stat() for folder in folders)
-        stamp = folders, notes, [(s.st_ino, s.st_mtime_ns, s.st_size) for s in stats]
-        if self._run is None or stamp != self._stamp or self._rank_lost(self._run, folders):
-            self._saved = _files.read_manifest(folders[0])["part"] is None
-            self._run, self._stamp, self._parts = read_record(self._path), stamp, {}
-        if self._saved:
-            return self._run, "snapshot"
-        statuses = {rank.status for rank in self._run.summary.ranks}
-        ended = "finished" if statuses == {"finished"} else "stalled"
-        return self._run, "live" if "running" in statuses else ended
-
-    def _rank_lost(self, run: Record, folders: list[Path]) -> bool:
-        """A rank turns stale with no file changing."""
-        ranks = run.summary.ranks
-        if self._saved or all(rank.status != "running" for rank in ranks):
-            return False
-        if not self._parts:
-            for manifest in map(_files.read_manifest, folders):
-                light = {key: manifest[key] for key in ("part", "steps", "ranks")}
-                self._parts[manifest["part"]["rank"]] = light
-        return _logs.rank_states(self._parts, len(ranks)) != ranks
+def _source(look: Look) -> Fixed:
+    """A running job is shown by its summaries, and one that has ended by its rows if it can be."""
+    if look.summaries and (look.status == "live" or not look.whole):
+        return Fixed(look.summaries)
+    return Fixed(look.record())
 
 
 class Follower:
     """The caller takes the first look, so that its cell gets a picture; a thread, the rest."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         self._path, self._reader = path, Reader(path)
         self._shell = _host.shell() if _host.in_jupyter() else None
         # None stands for a cell that the front end did not name.
         self.cells: set[str | None] = set()
         self._lock = threading.RLock()
         self._thread = Repeater("follower", self._watch)
+        self._look: Look | None = None
         self._shown, status, message = self._read()
-        self.outputs = Outputs(None if self._shown is None else Fixed(self._shown), status)
+        start = thread_time()
+        self.outputs = Outputs(self._shown, status)
+        self._cost_of_all = thread_time() - start
         self.outputs.widget.put(message=message, from_log=True)
         self.outputs.widget.on_choice = self._choice_changed
-        self._draws_again = False
+        self._draws_again = self._is_partial = False
         self._painted = monotonic()
         if self._shell:
             self._shell.events.register("pre_run_cell", self._before_cell)
         self._thread.wake(_SOON)
 
-    def _read(self) -> tuple[Record | None, str, str]:
+    def _read(self) -> tuple[Fixed | None, str, str]:
+        """The source, if there is a new one; the status; and why nothing can be read."""
         try:
-            return *self._reader.read(), ""
-        except NothingWritten:
-            return None, "waiting", f"Waiting for a job to write to {self._path}"
+            look = self._reader.look()
+            source, self._look = None if look is self._look else _source(look), look
+            return source, look.status, ""
+        except NothingWritten as nothing:
+            waiting = f"Waiting for a job to write to {self._path}"
+            return None, "waiting", f"{waiting}. {nothing.advice}" if nothing.advice else waiting
         except Exception as error:
             return None, "waiting", f"The run could not be read, and will be tried again. {error}"
 
@@ -113,20 +91,29 @@ class Follower:
             if self._thread.stopped:
                 return
             widget = self.outputs.widget
-            run, status, message = self._read()
+            source, status, message = self._read()
             try:
-                if run is not None and run is not self._shown:
-                    widget.draw_all(Fixed(run), status)
-                    self._shown = run
-                if status != "live" or monotonic() > self._painted + _REPAINT:
+                self._shown = source or self._shown
+                is_cheap = self._cost_of_all <= _CHEAP
+                is_due = monotonic() > self._painted + max(_REPAINT, _REST * self._cost_of_all)
+                is_due |= status != "live" and (is_cheap or status != widget.status)
+                if source and not is_due and not is_cheap:
+                    widget.draw(source, source.summary(widget.chosen()), status, ())
+                    self._is_partial = True
+                elif self._shown and (source or (is_due and self._is_partial)):
+                    start = thread_time()
+                    widget.draw_all(self._shown, status)
+                    self._cost_of_all, self._is_partial = thread_time() - start, False
+                if is_due:
                     self._repaint()
             except Exception as error:
+                self._look = None
                 message = f"The run could not be drawn, and will be tried again. {error!r}"
             widget.put(status=status, message=message)
 
     def _repaint(self) -> None:
         if self._shown is not None:
-            self.outputs.repaint(self._shown.summary)
+            self.outputs.repaint(self._shown.summary())
             self._painted = monotonic()
 
     def _choice_changed(self) -> None:
@@ -140,10 +127,11 @@ class Follower:
         elif self._draws_again:
             self._draws_again = False
             widget.draw_again()
-        start = monotonic()
+        start, painted = monotonic(), self._painted
         self.look()
         pause = _SOON if widget.status in ("waiting", "live") else _LATER
-        return max(pause, _REST * (monotonic() - start))
+        # A look at every table is rare, and must not hold up the totals for long.
+        return max(pause, (_REST if painted == self._painted else 1) * (monotonic() - start))
 
     def _before_cell(self, info: Any) -> None:
         self.outputs.widget.confirm()

@@ -18,6 +18,7 @@ import numpy as np
 
 from recviz.count._summary import Summary, TableSummary
 from recviz.run import _findings
+from recviz.run._features import by_call, feature_lines
 from recviz.widgets import _content, _detail
 from recviz.widgets._content import Json
 from recviz.widgets._evidence import field_ranges
@@ -57,6 +58,8 @@ class Frames:
         self._fields: dict[str, Json] = {}
         # The parts of the last frame's chosen tables, which are sent again until there are newer.
         self._chosen: dict[int, bytes] = {}
+        # A job's features stay the same object for a few frames, and many ranks' take time.
+        self._features: tuple[object, list[Json]] = None, []
 
     def make(
         self,
@@ -82,7 +85,10 @@ class Frames:
             return self._part(source, summary, index, table)
 
         kept = {index: part(index) for index in chosen if index < len(summary.totals)}
-        frame = _pack(_content.overview(summary, self._figures, self._found, self._fields))
+        if summary.features is not self._features[0]:
+            self._features = summary.features, feature_lines(by_call(summary.features))
+        about = self._figures, self._found, self._fields, self._features[1]
+        frame = _pack(_content.overview(summary, *about))
         frame += b"".join(kept.values())
         for more in (part(index) for index in others if index not in kept):
             if len(frame) + len(more) > most_bytes:
@@ -93,5 +99,5 @@ class Frames:
 
     def _part(self, source: Source, summary: Summary, index: int, table: TableSummary) -> bytes:
         # A record has all its rows at hand, which makes the lists exact.
-        lines = table.lines if source.status == "live" else source.rows(index)[1]
+        lines = source.rows(index)[1] if source.rows_at_hand else table.lines
         return _pack({"table": index, **_detail.detail(table, lines, summary.features)})

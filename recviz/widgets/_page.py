@@ -7,8 +7,8 @@ from html import escape
 from pathlib import Path
 from uuid import uuid4
 
-from recviz._atomic import write_whole
 from recviz._names import clipped, moment
+from recviz._storage import Place, write_whole
 from recviz.run._record import Record
 from recviz.widgets import _assets
 from recviz.widgets._frame import Frames, busiest_first
@@ -50,8 +50,8 @@ def _page(frame: bytes, title: str, date: str) -> bytes:
     ).encode()
 
 
-def write(record: Record, path: Path, title: str | None) -> None:
-    if path.is_dir():
+def write(record: Record, path: Place, title: str | None) -> None:
+    if isinstance(path, Path) and path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
     summary, title = record.summary, str(title or record.name or path.stem)
     date = f"Last step on {moment(summary.time)}" if summary.time else f"Exported on {moment()}"

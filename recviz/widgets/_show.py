@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
+from recviz._storage import Place, place
 from recviz.run._run import Run, load
-from recviz.run._store._load import NothingWritten, locate
+from recviz.run._store._locate import NothingWritten, locate
 from recviz.widgets._dashboard import Dashboard, show_record
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Following(Dashboard):
     """The dashboard of a saved run or a `log_dir`, which follows what is written there."""
 
-    def __init__(self, path: Path, display: bool) -> None:
+    def __init__(self, path: Place, display: bool) -> None:
         self._path = path
         self._follower: Follower | None = None
         super().__init__(self._follow, self._text, display)
@@ -37,13 +37,13 @@ class Following(Dashboard):
 
     def _text(self) -> str:
         try:
-            return repr(load(self._path))
-        except NothingWritten:
-            return f"recviz: nothing has been written to {self._path} yet."
+            return repr(self.snapshot())
+        except NothingWritten as nothing:
+            return f"recviz: nothing has been written to {self._path} yet. {nothing.advice}".strip()
 
     def snapshot(self) -> Run:
         """The run as it is on disk now, like `recviz.load`."""
-        return load(self._path)
+        return load(str(self._path))
 
     def detach(self) -> None:
         """Show what is on disk now, and stop following."""
@@ -68,8 +68,8 @@ def show(
 ) -> Dashboard:
     """Display the dashboard of a Tracker, live until it is detached, of a Run, or of a path.
 
-    A path is a saved run or a job's `log_dir`. It is followed as it is written, and need not
-    exist yet; the result then has `snapshot()` and `detach()`. Outside a notebook this prints a
+    A path or a URL is a saved run or a job's `log_dir`. It is followed as it is written, and need
+    not exist yet; the result then has `snapshot()` and `detach()`. Outside a notebook this prints a
     text summary instead. With `display=False` nothing appears until you place the result's
     `widget`.
     """
@@ -79,9 +79,9 @@ def show(
             "For a model, use recviz.track(model).show()."
         )
     if isinstance(source, Following):
-        source = source._path
+        return Following(source._path, display)
     if isinstance(source, (str, os.PathLike)):
-        return Following(Path(source).expanduser().absolute(), display)
+        return Following(place(source), display)
     if isinstance(source, Run):
         return show_record(source._record, source, display)
     return source.show(display=display)

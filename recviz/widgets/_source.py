@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from recviz.count._summary import RowLines, Summary, TableSummary
 from recviz.run._record import Record
+from recviz.run._store._load import Summaries
 
 
 class Source(Protocol):
@@ -21,6 +22,10 @@ class Source(Protocol):
     @property
     def may_read(self) -> bool:
         """Whether this thread may ask for tables' summaries, without racing the training."""
+
+    @property
+    def rows_at_hand(self) -> bool:
+        """Whether `rows` takes no time."""
 
     def summary(self, tables: Collection[int] | None = None) -> Summary:
         """With the summaries of at least `tables`, or of all."""
@@ -36,19 +41,23 @@ class Source(Protocol):
 
 
 class Fixed:
-    """A record, as a Source."""
+    """A record, or a job's summaries, as a Source."""
 
     status, may_read = "snapshot", True
 
-    def __init__(self, record: Record) -> None:
-        self.rows = record.rows
-        self._summary = record.summary
+    def __init__(self, run: Record | Summaries) -> None:
+        self._run, self.rows = run, run.rows
+        self.rows_at_hand = isinstance(run, Record) and run.rows_at_hand
 
     def summary(self, tables: Collection[int] | None = None) -> Summary:
-        every = self._summary.tables
+        if not isinstance(self._run, Record):
+            return self._run.summary(tables)
+        summary = self._run.summary
         if tables is None:
-            return self._summary
-        return replace(self._summary, tables=tuple(every[index] for index in tables))
+            return summary
+        return replace(
+            summary, tables=tuple(t for at, t in enumerate(summary.tables) if at in tables)
+        )
 
     def with_drift(self, index: int, lines: RowLines, dropped: Event | None) -> RowLines:
         return lines

@@ -19,7 +19,7 @@ from recviz.widgets._frame import Frames, busiest_first
 from recviz.widgets._questions import Questions
 from recviz.widgets._source import Source
 
-_STATUSES = ("waiting", "live", "replaced", "stalled", "finished", "stopped", "snapshot")
+_STATUSES = ("waiting", "live", "replaced", "stalled", "failed", "finished", "stopped", "snapshot")
 # Seconds between frames, at the least: a browser takes about this long to draw one.
 _GAP = 0.25
 # How many views' tables are kept up to date, and how many more come with a frame that may be the

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from shutil import copyfileobj
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from recviz._atomic import write_whole
-from recviz.deploy._digest import digest
+from recviz._storage import Place, despite_stale_handles, write_whole
+from recviz.deploy._tensor_file import digest, pieces
 
 VERSION = 1
 _KEY = "recviz.pruned"
@@ -28,25 +32,36 @@ class Contents(NamedTuple):
     rows: dict[str, int]
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Place, contents: Contents) -> None:
     """The file appears whole or not at all. The tensors must be contiguous and unshared."""
     tensors = {
         f"{part}/{name}": tensor
         for part in ("state", "transient", "kept")
         for name, tensor in getattr(contents, part).items()
     }
-    text = json.dumps({"version": VERSION, "rows": contents.rows})
-    data = safetensors.torch.save(tensors, {_KEY: text, "sha256": digest(text, tensors)})
+    data = pieces(_KEY, json.dumps({"version": VERSION, "rows": contents.rows}), tensors)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, data, f".pruned-{uuid.uuid4().hex}.tmp")
 
 
-def read(path: Path) -> Contents:
+@contextmanager
+def _on_disk(path: Place) -> Iterator[Path]:
+    with path.open("rb") as file:  # Python's errors name the path and cause; safetensors' may not.
+        if isinstance(path, Path):
+            yield path
+            return
+        with NamedTemporaryFile() as copy:
+            copyfileobj(file, copy, 1 << 26)
+            copy.flush()
+            yield Path(copy.name)
+
+
+@despite_stale_handles
+def read(path: Place) -> Contents:
     """Raises ValueError unless the file is whole, ours and of a known version."""
     mend = "Write it again with `save_pruned`."
-    path.open("rb").close()  # Python's errors name the path and the cause; safetensors' may not.
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with _on_disk(path) as local, safetensors.safe_open(local, "pt") as file:
             metadata = file.metadata() or {}
             if _KEY not in metadata:
                 raise ValueError(f"{path} holds no pruned model. Give a file from `save_pruned`.")

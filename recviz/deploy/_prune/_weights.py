@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from recviz import _storage
 from recviz._names import listing
 from recviz.deploy._prune import _format
-from recviz.deploy._prune._layout import divide, holds_tables, is_sharded
+from recviz.deploy._prune._layout import Layout, divide, holds_tables, is_sharded
 from recviz.deploy._prune._masked import held_range, kept_rows, live_parts
 from recviz.deploy._prune._serving import slots_of
+from recviz.deploy._ranks import Corner, Ranks
 from recviz.model import Table, bookkeeping, discover, warn, world
 
 if TYPE_CHECKING:
@@ -33,27 +35,17 @@ def _copy(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _collect(table: Table, rows: Tensor, spread: bool) -> Tensor | None:
-    """Those global rows' values. Of a table `spread` over ranks, only rank 0 gets them."""
+def _pieces(key: str, table: Table, rows: Tensor) -> dict[Corner, Tensor]:
+    """This rank's part of those global rows' values."""
     start, local = held_range(table, rows)
     parts = live_parts(table)
     if not all(part.is_floating_point() for part in parts):
         raise ValueError(f"{table.name!r} is quantized already. Pass the float model.")
-    pieces = [
-        (start, column, part.index_select(0, local.to(part.device)).cpu())
+    return {
+        Corner(key, start, column): part.index_select(0, local.to(part.device)).cpu()
         for (column, _), part in zip(table.columns, parts, strict=True)
-    ]
-    if spread:
-        rank, ranks = world()
-        gathered: list[Any] = [None] * ranks
-        dist.gather_object(pieces, None if rank else gathered)
-        if rank:
-            return None
-        pieces = [piece for some in gathered for piece in some]
-    values = pieces[0][2].new_empty(len(rows), table.dim)
-    for start, column, piece in pieces:
-        values[start : start + len(piece), column : column + piece.shape[1]] = piece
-    return values
+        if len(local)
+    }
 
 
 @torch.no_grad()
@@ -63,18 +55,31 @@ def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str])
     Rows are saved unquantized, so one file serves every `dtype` of `shrink`. The file is replaced
     atomically. For a model sharded over several ranks, call this on all of them: rank 0 writes.
     """
+    layout = divide(model, holds_tables)
+    together = world()[1] > 1 and any(is_sharded(each.module) for each in layout.collections)
+    ranks, contents = (
+        Ranks(dist.group.WORLD if together else None),
+        _format.Contents({}, {}, {}, {}),
+    )
+    wanted: dict[str, tuple[Table, Tensor]] = {}
+    ranks.each(lambda: wanted.update(_all_but_rows(model, layout, plan, contents)))
+    for key, (table, rows) in wanted.items():
+        pieces = partial(_pieces, key, table, rows)
+        contents.state.update(ranks.collect(pieces, {key: (len(rows), table.dim)}))
+    ranks.first(lambda: _format.write(_storage.place(path), contents))
+
+
+def _all_but_rows(
+    model: nn.Module, layout: Layout, plan: PrunePlan, contents: _format.Contents
+) -> dict[str, tuple[Table, Tensor]]:
+    """Fills `contents`, and returns the rows that are still to be read for it, by key."""
     tables = discover(model).tables
     kept = kept_rows(plan, tables)
-    layout = divide(model, holds_tables)
     for place in layout.others:
         if type(place.module).get_extra_state is not nn.Module.get_extra_state:
             warn(f"The extra state of {place.path or 'the model'!r} is not saved. Set it yourself.")
-    contents = _format.Contents(
-        {name: _copy(name, tensor) for name, tensor in layout.dense.items()},
-        {name: _copy(name, tensor) for name, tensor in layout.transient.items()},
-        {},
-        {},
-    )
+    contents.state.update({name: _copy(name, tensor) for name, tensor in layout.dense.items()})
+    contents.transient.update({name: _copy(name, own) for name, own in layout.transient.items()})
     by_key = {f"{name}.weight": t for t in tables for name in (t.name, *t.aliases)}
     prefixes = tuple(place.below("") for place in layout.collections)
     for key, table in by_key.items():
@@ -83,28 +88,20 @@ def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str])
                 f"{table.name!r} is not in a collection that `shrink` can make smaller. Keep it "
                 "whole, by giving `prune_plan` a `keep` dict without it."
             )
-    rank, ranks = world()
-    together = ranks > 1 and any(is_sharded(place.module) for place in layout.collections)
+    wanted = {}
     for key, table in by_key.items():
         if key.startswith(prefixes):
-            rows = kept[table] if table in kept else torch.arange(table.rows)
-            if (values := _collect(table, rows, together)) is not None:
-                contents.state[key] = values
+            wanted[key] = table, kept[table] if table in kept else torch.arange(table.rows)
             if table in kept:
-                contents.kept[key], contents.rows[key] = rows.clone(), table.rows
-    try:
-        if not together or rank == 0:
-            _format.write(Path(path), contents)
-    finally:
-        if together:
-            dist.barrier()
+                contents.kept[key], contents.rows[key] = kept[table], table.rows
+    return wanted
 
 
 def _shape(shape: tuple[int, ...], rows: int | None) -> str:
     return f"{tuple(shape)}" + ("" if rows is None else f" pruned from {rows:,} rows")
 
 
-def _check_fit(path: Path, found: dict[str, str], wanted: dict[str, str]) -> None:
+def _check_fit(path: _storage.Place, found: dict[str, str], wanted: dict[str, str]) -> None:
     problems = [
         f"{name!r} is {found[name]} in the file and {wanted[name]} in the model"
         for name in wanted
@@ -126,7 +123,7 @@ def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
     Raises ValueError, with `served` as it was, if the file is damaged, foreign, newer or made for
     other shapes. It may be called again with another file, though not while `served` is running.
     """
-    path = Path(path)
+    file = _storage.place(path)
     layout = divide(served, slots_of) if isinstance(served, nn.Module) else None
     if layout is None or not layout.collections:
         raise TypeError("`load_pruned` fills a model from `shrink`, and this is not one.")
@@ -135,7 +132,7 @@ def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
         for place in layout.collections
         for name, slot in slots_of(place.module).items()
     }
-    state, transient, kept, rows = _format.read(path)
+    state, transient, kept, rows = _format.read(file)
     wanted = {name: _shape(tensor.shape, None) for name, tensor in layout.dense.items()}
     for name, slot in slots.items():
         wanted[name] = _shape(slot.shape, None if slot.remapping is None else slot.rows)
@@ -148,7 +145,7 @@ def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
             targets[name], wanted[name] = tensor, _shape(tensor.shape, None)
             if name in transient:
                 state[name], found[name] = transient[name], _shape(transient[name].shape, None)
-    _check_fit(path, found, wanted)
+    _check_fit(file, found, wanted)
     stored = {}
     for name, slot in slots.items():
         if not state[name].abs().max().item() <= _LARGEST:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch
 
-from recviz._atomic import write_whole
+from recviz._storage import Place, names_in, place, versions, write_whole
 from recviz.deploy._stream._format import (
     MEND,
     Header,
@@ -27,31 +27,42 @@ from recviz.deploy._stream._format import (
 )
 
 _NAME = re.compile(r"[0-9]{12}\.safetensors")
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 T = TypeVar("T")
 
 
-def path_of(directory: Path, number: int) -> Path:
+def path_of(directory: Place, number: int) -> Place:
     return directory / f"{number:012d}.safetensors"
 
 
-def _files(directory: Path) -> dict[int, int]:
-    """Each update's inode, by number."""
+def _files(directory: Place) -> dict[int, object]:
+    """Each update's version, by number."""
     try:
-        with os.scandir(directory) as entries:
-            return {int(e.name[:12]): e.inode() for e in entries if _NAME.fullmatch(e.name)}
+        found = versions(directory)
     except FileNotFoundError:
         return {}
+    return {int(name[:12]): version for name, version in found.items() if _NAME.fullmatch(name)}
 
 
-def numbers_in(directory: Path) -> list[int]:
+def is_absent(directory: Place) -> bool:
+    try:
+        versions(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
+
+
+def numbers_in(directory: Place) -> list[int]:
     return sorted(_files(directory))
 
 
-def first_readable(directory: Path, numbers: Iterable[int]) -> Header | None:
+def first_readable(
+    directory: Place, numbers: Iterable[int], expected: Callable[[Header], bool] = lambda _: True
+) -> Header | None:
+    """A header that is not as `expected` is believed only if its whole file is sound."""
     for number in numbers:
         try:
-            return read_header(path_of(directory, number))
+            header = read_header(path := path_of(directory, number))
+            return header if expected(header) else read_update(path).header
         except NewerFormat:
             raise
         except StreamError:
@@ -59,26 +70,33 @@ def first_readable(directory: Path, numbers: Iterable[int]) -> Header | None:
     return None
 
 
-def steadily(directory: Path, read: Callable[[list[int]], T]) -> T:
+def origin(directory: Place, numbers: Iterable[int], newest: Header) -> Header:
+    """The oldest readable update's header, which says what stream this is."""
+    return first_readable(directory, numbers, lambda old: old.stream == newest.stream) or newest
+
+
+def steadily(directory: Place, read: Callable[[list[int]], T]) -> T:
     """`read(numbers)`, again if it failed because a compaction moved files meanwhile."""
     while True:
         files = _files(directory)
         try:
             return read(sorted(files))
-        except StreamError:
-            if files.items() <= _files(directory).items():
+        except (StreamError, OSError):
+            now = _files(directory)
+            if all(now.get(number) == version for number, version in files.items()):
                 raise
 
 
-def second_publisher(path: Path) -> StreamError:
+def second_publisher(path: Place) -> StreamError:
     return StreamError(
         f"{path} was not written by this Publisher, and a stream has only one. Stop the other and "
         "create this one again, or give each its own directory."
     )
 
 
-def require_stream(directory: Path, header: Header, stream: str) -> None:
+def require_stream(directory: Place, header: Header, stream: str) -> None:
     if header.stream != stream:
+        read_update(path_of(directory, header.number))  # It says so if the file is only damaged.
         raise StreamError(
             f"{path_of(directory, header.number)} is foreign: it belongs to stream "
             f"{header.stream}, not {stream}. Take it away, or if the whole stream was started "
@@ -86,32 +104,22 @@ def require_stream(directory: Path, header: Header, stream: str) -> None:
         )
 
 
-def sweep(directory: Path, writer: str) -> None:
+def sweep(directory: Place, writer: str) -> None:
     """Delete what a killed writer of this kind left half written."""
-    for path in directory.glob(f".{writer}-*.tmp"):
-        path.unlink(missing_ok=True)
+    for name in names_in(directory):
+        if name.startswith(f".{writer}-") and name.endswith(".tmp"):
+            (directory / name).unlink(missing_ok=True)
 
 
-def _link(source: Path, target: Path) -> None:
-    """Unlike a rename, a link never overwrites."""
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        raise second_publisher(target) from None
-    except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
-            raise
-        if target.exists():
-            raise second_publisher(target) from None
-        os.replace(source, target)
-
-
-def write(directory: Path, update: Update, *, replace: bool = False) -> int:
+def write(directory: Place, update: Update, *, replace: bool = False) -> int:
     """Make the update appear whole or not at all, durably. Returns its size."""
     data, target = encode(update), path_of(directory, update.header.number)
-    writer, place = ("compact", None) if replace else ("publish", _link)
-    write_whole(target, data, f".{writer}-{uuid.uuid4().hex}.tmp", place)
-    if os.name == "posix":
+    temporary = f".{'compact' if replace else 'publish'}-{uuid.uuid4().hex}.tmp"
+    try:
+        write_whole(target, data, temporary, exclusive=not replace)
+    except FileExistsError:
+        raise second_publisher(target) from None
+    if os.name == "posix" and isinstance(directory, Path):
         descriptor = os.open(directory, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -120,10 +128,10 @@ def write(directory: Path, update: Update, *, replace: bool = False) -> int:
                 raise
         finally:
             os.close(descriptor)
-    return len(data)
+    return sum(map(len, data))
 
 
-def walk_back(directory: Path, number: int, since: int, stream: str) -> Iterator[Header]:
+def walk_back(directory: Place, number: int, since: int, stream: str) -> Iterator[Header]:
     """The headers that cover the updates after `since`, up to `number`, newest first."""
     while number > since:
         header = read_header(path_of(directory, number))
@@ -140,7 +148,7 @@ def _newest_of_each(pieces: Sequence[Rows]) -> Rows:
     return Rows(ids[last], torch.cat([piece.values for piece in pieces])[order[last]])
 
 
-def merge(directory: Path, chain: Sequence[Header]) -> Update:
+def merge(directory: Place, chain: Sequence[Header]) -> Update:
     """One update with the effect of a chain from `walk_back`. Every file is verified."""
     newest, oldest = chain[0], chain[-1]
     pieces: dict[str, list[Rows]] = {}
@@ -176,17 +184,16 @@ def compact(directory: str | os.PathLike[str], keep: int = 0) -> int:
     """
     if not isinstance(keep, Integral) or keep < 0:
         raise ValueError(f"keep is {keep!r}. Give a whole number of updates, 0 or more.")
-    folder = Path(directory)
-    if not folder.is_dir():
+    folder = place(directory)
+    if is_absent(folder):
         raise FileNotFoundError(f"There is no directory {folder}. Give the Publisher's.")
 
     def attempt(numbers: list[int]) -> int:
         old = numbers[: max(len(numbers) - keep, 0)]
         if len(old) < 2:
             return 0
-        origin = first_readable(folder, old) or read_header(path_of(folder, old[-1]))
-        chain = []
-        for header in walk_back(folder, old[-1], 0, origin.stream):
+        stream, chain = origin(folder, old, read_header(path_of(folder, old[-1]))).stream, []
+        for header in walk_back(folder, old[-1], 0, stream):
             chain.append(header)
             if header.full:
                 break

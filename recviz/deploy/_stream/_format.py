@@ -6,14 +6,14 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from recviz.deploy._digest import digest
+from recviz._storage import Place, despite_stale_handles
+from recviz.deploy._tensor_file import digest, pieces
 
 VERSION = 1
 # safetensors' own limit.
@@ -88,7 +88,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def encode(update: Update) -> bytes:
+def encode(update: Update) -> list[bytes | memoryview]:
     header, tensors = update.header, {}
     for name, rows in update.rows.items():
         tensors[f"{name}.rows"] = rows.values.contiguous()
@@ -104,12 +104,11 @@ def encode(update: Update) -> bytes:
         for name, entry in header.tables.items()
     }
     fields = {"version": VERSION, **header._asdict(), "tables": tables}
-    text = json.dumps(fields, separators=(",", ":"))
-    return safetensors.torch.save(tensors, {"recviz": text, "sha256": digest(text, tensors)})
+    return pieces("recviz", json.dumps(fields, separators=(",", ":")), tensors)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[BinaryIO]:
+def _reading(path: Place) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
             yield file
@@ -119,9 +118,10 @@ def _reading(path: Path) -> Iterator[BinaryIO]:
         raise StreamError(f"{path} is truncated or corrupted ({error}). {MEND}") from error
 
 
-def _read_start(file: BinaryIO, path: Path) -> tuple[Header, dict[str, str]]:
+def _read_start(file: BinaryIO, path: Place) -> tuple[Header, dict[str, str]]:
+    size, _ = file.seek(0, os.SEEK_END), file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    if not 0 < length <= min(_LONGEST_HEADER, os.fstat(file.fileno()).st_size - 8):
+    if not 0 < length <= min(_LONGEST_HEADER, size - 8):
         raise ValueError("it does not begin with a whole safetensors header")
     metadata = json.loads(file.read(length)).get("__metadata__") or {}
     if "recviz" not in metadata:
@@ -147,13 +147,15 @@ def _read_start(file: BinaryIO, path: Path) -> tuple[Header, dict[str, str]]:
     return header, metadata
 
 
-def read_header(path: Path) -> Header:
+@despite_stale_handles
+def read_header(path: Place) -> Header:
     """Reads only the start of the file, so its checksum is not verified."""
     with _reading(path) as file:
         return _read_start(file, path)[0]
 
 
-def read_update(path: Path) -> Update:
+@despite_stale_handles
+def read_update(path: Place) -> Update:
     with _reading(path) as file:
         header, metadata = _read_start(file, path)
         file.seek(0)

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from recviz._sizes import parse_bytes
+from recviz._storage import place
+from recviz.deploy._ranks import Corner
 from recviz.deploy._stream import _directory
-from recviz.deploy._stream._format import Entry, Header, Rows, Shape, StreamError, Update
+from recviz.deploy._stream._format import Entry, Header, Rows, StreamError, Update
 from recviz.deploy._stream._mirror import Mirror, Witness, copies
-from recviz.deploy._stream._ranks import Ranks
+from recviz.deploy._stream._ranks import ModelRanks
 from recviz.deploy._stream._shards import Area, Shard, checksum, survey
 from recviz.model import bookkeeping
 
@@ -28,7 +30,8 @@ class Published:
     """What one `publish` wrote. Rows are counted over all tables and ranks."""
 
     number: int
-    path: Path
+    path: Path | str
+    """Text, if the directory is a URL."""
     rows: int
     bytes: int
     """The size of the file."""
@@ -43,7 +46,6 @@ class Published:
 class _Changes(NamedTuple):
     """One shard's changed global rows, with their squared distances if they are to be ranked."""
 
-    table: str
     ids: Tensor
     distances: Tensor | None
 
@@ -59,17 +61,6 @@ def _choose(changes: Sequence[_Changes], top_k: int | None) -> tuple[Tensor, int
     return ids[furthest.sort().values], len(ids) - int(top_k)
 
 
-def _assemble(ids: Tensor, shape: Shape, pieces: Sequence[tuple[Area, Tensor]]) -> Rows:
-    if len(pieces) == 1:
-        return Rows(ids, pieces[0][1])
-    values = pieces[0][1].new_empty(len(ids), shape.dim)
-    for area, piece in pieces:
-        start = int(torch.searchsorted(ids, area.first_row))
-        columns = slice(area.first_column, area.first_column + area.columns)
-        values[start : start + len(piece), columns] = piece
-    return Rows(ids, values)
-
-
 class Publisher:
     """Writes a model's changed embedding rows to a directory, for `Subscriber`s to apply.
 
@@ -79,7 +70,7 @@ class Publisher:
 
     Args:
         model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
-        directory: The stream's own directory, which is created if need be. Only rank 0 uses it.
+        directory: The stream's own path or URL, which is created if need be. Only rank 0 uses it.
         skip: Tables or modules to leave out, by any dotted part of their name.
         memory: Host memory on each rank for the copies of tables that `top_k` compares with. Of a
             table that does not fit, rows are copied as they are looked up.
@@ -94,9 +85,9 @@ class Publisher:
         memory: str | int = "1GB",
     ) -> None:
         self._model: nn.Module | None = model
-        self._directory = Path(directory).absolute()
+        self._directory = place(directory)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
-        self._ranks = ranks = Ranks(model)
+        self._ranks = ranks = ModelRanks(model)
         self._witness: Witness | None = None
         self._mirrors: dict[Area, Mirror] = {}
         # An update that may or may not have reached the directory, and this rank's rows of it.
@@ -133,8 +124,10 @@ class Publisher:
         whole = set(self._shapes) if full else self._unknown
         shards: list[Shard] = []
         changes: dict[str, list[_Changes]] = {}
-        for change in chain(*ranks.each(lambda: self._scan(shards, whole, top_k is not None))):
-            changes.setdefault(change.table, []).append(change)
+        found = ranks.share(lambda: self._scan(shards, whole, top_k is not None))
+        for area in (area for area, kind in found if kind == "ids"):
+            change = _Changes(found[area, "ids"], found.get((area, "distances")))
+            changes.setdefault(area.table, []).append(change)
 
         ids: dict[str, Tensor] = {}
         sending: dict[Area, tuple[Tensor, Tensor, Tensor]] = {}
@@ -164,16 +157,17 @@ class Publisher:
             for name, shape in self._shapes.items()
         }
         header = Header(self._stream, self._number + 1, self._number + 1, tables)
-        pieces = ranks.gather(lambda: [(area, rows[1]) for area, rows in sending.items()])
+        update = Update(header, self._collect(ids, sending))
         self._attempt = (header, sending)
-        size = ranks.first(lambda: self._write(header, ids, chain(*pieces)))
+        size = ranks.first(lambda: _directory.write(self._directory, update))
         ranks.each(self._commit)
         self._attempt = None
         total = sum(
             s.rows * s.dim * getattr(torch, s.dtype).itemsize for s in header.shapes.values()
         )
         path, rows = _directory.path_of(self._directory, header.number), sum(map(len, ids.values()))
-        return Published(header.number, path, rows, size, total, 1 - size / total, results[0][0])
+        where = path if isinstance(path, Path) else str(path)
+        return Published(header.number, where, rows, size, total, 1 - size / total, results[0][0])
 
     def detach(self) -> None:
         """Remove any hooks, free the copies and let go of the model. Publishes nothing."""
@@ -198,11 +192,11 @@ class Publisher:
         directory.mkdir(parents=True, exist_ok=True)
         numbers = _directory.numbers_in(directory)
         oldest = _directory.first_readable(directory, numbers)
-        newest = _directory.first_readable(directory, reversed(numbers))
+        newest = self._newest(numbers, oldest.stream) if oldest else None
         stream, last = uuid.uuid4().hex, max(numbers, default=0)
         state: Mapping[str, int | None] = dict.fromkeys(self._shapes)
         if newest is not None:
-            stream = (oldest or newest).stream
+            stream = _directory.origin(directory, numbers, newest).stream
             _directory.require_stream(directory, newest, stream)
             for name in sorted({*newest.tables, *self._shapes}):
                 there, here = newest.shapes.get(name, "absent"), self._shapes.get(name, "absent")
@@ -215,6 +209,12 @@ class Publisher:
                 state = newest.after
         _directory.sweep(directory, "publish")
         return stream, last, state
+
+    def _newest(self, numbers: Sequence[int], stream: str) -> Header | None:
+        def expected(header: Header) -> bool:
+            return (header.stream, header.shapes) == (stream, self._shapes)
+
+        return _directory.first_readable(self._directory, reversed(numbers), expected)
 
     def _reflect(self, model: nn.Module, memory: str | int) -> list[tuple[Area, int]]:
         with torch.inference_mode(False):
@@ -241,7 +241,7 @@ class Publisher:
     def _attempt_landed(self) -> bool:
         """Whether a `publish` that raised had written its update. Raises if another writer has."""
         numbers = _directory.numbers_in(self._directory)
-        newest = _directory.first_readable(self._directory, reversed(numbers))
+        newest = self._newest(numbers, self._stream)
         mine = None if self._attempt is None else self._attempt[0]
         if newest is not None and newest.stream != self._stream:
             raise _directory.second_publisher(_directory.path_of(self._directory, newest.number))
@@ -251,8 +251,10 @@ class Publisher:
             raise _directory.second_publisher(_directory.path_of(self._directory, numbers[-1]))
         return False
 
-    def _scan(self, shards: list[Shard], whole: set[str], rank: bool) -> list[_Changes]:
-        """Fills `shards` with this rank's, and returns their changes."""
+    def _scan(
+        self, shards: list[Shard], whole: set[str], rank: bool
+    ) -> dict[tuple[Area, str], Tensor]:
+        """Fills `shards` with this rank's, and returns the fields of their `_Changes`."""
         assert self._model is not None
         self._attempt = None
         found = survey(self._model, self._skip)
@@ -272,25 +274,28 @@ class Publisher:
                 ids = mirror.changed(shard, seen.get(shard.area) if mirror.copy is None else None)
                 changed.append((shard, mirror, ids))
         # Only now may ranking refuse: every mirror has taken what the witness saw.
-        return [
-            _Changes(
-                shard.area.table,
-                ids + shard.area.first_row,
-                mirror.squared_distances(shard, ids) if rank and not shard.remaps else None,
-            )
-            for shard, mirror, ids in changed
-            if shard.area.table not in whole
-        ]
+        fields = {}
+        for shard, mirror, ids in changed:
+            if shard.area.table not in whole:
+                fields[shard.area, "ids"] = ids + shard.area.first_row
+                if rank and not shard.remaps:
+                    fields[shard.area, "distances"] = mirror.squared_distances(shard, ids)
+        return fields
 
-    def _write(
-        self, header: Header, ids: Mapping[str, Tensor], pieces: Iterable[tuple[Area, Tensor]]
-    ) -> int:
-        by_table: dict[str, list[tuple[Area, Tensor]]] = {}
-        for area, values in pieces:
-            if len(values):
-                by_table.setdefault(area.table, []).append((area, values))
-        rows = {t: _assemble(ids[t], self._shapes[t], some) for t, some in by_table.items()}
-        return _directory.write(self._directory, Update(header, rows))
+    def _collect(
+        self, ids: Mapping[str, Tensor], sending: Mapping[Area, tuple[Tensor, Tensor, Tensor]]
+    ) -> dict[str, Rows]:
+        """On rank 0, the rows of the tables that have any to send."""
+
+        def pieces() -> dict[Corner, Tensor]:
+            return {
+                Corner(name, int(torch.searchsorted(ids[name], row)), column): values
+                for (name, row, _, column, _), (_, values, _) in sending.items()
+                if len(values)
+            }
+
+        shapes = {name: (len(ids[name]), shape.dim) for name, shape in self._shapes.items()}
+        return {name: Rows(ids[name], v) for name, v in self._ranks.collect(pieces, shapes).items()}
 
     def _commit(self) -> None:
         assert self._attempt is not None

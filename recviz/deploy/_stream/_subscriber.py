@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from recviz._names import listing
+from recviz._storage import place
 from recviz.deploy._stream import _directory
-from recviz.deploy._stream._format import Header, Shape, StreamError, Update, read_header
-from recviz.deploy._stream._ranks import Ranks
+from recviz.deploy._stream._format import Header, Rows, Shape, StreamError, Update, read_header
+from recviz.deploy._stream._ranks import ModelRanks
 from recviz.deploy._stream._shards import Area, Shard, checksum, survey
 from recviz.model import bookkeeping, warn
 
@@ -53,7 +53,7 @@ class Subscriber:
     Args:
         replica: A model whose tables have the names, shapes and dtypes of the trainer's. It may
             have only some of them.
-        directory: The stream's directory, which is only read, and only by rank 0.
+        directory: The stream's path or URL, which is only read, and only by rank 0.
         skip: The replica's tables or modules to leave alone, by any dotted part of their name.
     """
 
@@ -61,9 +61,9 @@ class Subscriber:
         self, replica: nn.Module, directory: str | os.PathLike[str], *, skip: Iterable[str] = ()
     ) -> None:
         self._replica = replica
-        self._directory = Path(directory).absolute()
+        self._directory = place(directory)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
-        self._ranks = Ranks(replica)
+        self._ranks = ModelRanks(replica)
         self._last: Header | None = None
         self._warned = False
         # With `max_norm`, serving rewrites rows, so the stream is followed in a copy.
@@ -93,9 +93,15 @@ class Subscriber:
         shapes, _ = ranks.divide(find)
         shards = [s._replace(live=self._copies.get(s.area, s.live)) for s in found]
         sums = ranks.each(lambda: {s.area: checksum(s.fingerprints()) for s in shards})
-        start, update = ranks.first_of_large(
-            lambda: _directory.steadily(directory, lambda n: self._load(n, shapes, _totals(sums)))
-        )
+        rows: dict[str, Rows] = {}
+
+        def load(numbers: list[int]) -> tuple[int, Header]:
+            start, (header, loaded) = self._load(numbers, shapes, _totals(sums))
+            rows.update({name: loaded[name] for name in shapes if name in loaded})
+            return start, header
+
+        start, header = ranks.first(lambda: _directory.steadily(directory, load))
+        update = Update(header, self._hand_out(rows, shards))
         reached = _totals(ranks.each(lambda: self._predict(shards, sums[ranks.rank], update)))
         wrong = [name for name in shapes if reached[name] != update.header.tables[name].after]
         if wrong:
@@ -109,13 +115,25 @@ class Subscriber:
         self._last = update.header
         return update.header.number - start
 
+    def _hand_out(self, rows: Mapping[str, Rows], shards: Sequence[Shard]) -> dict[str, Rows]:
+        """Of the `rows` that rank 0 has, those that this rank's shards span."""
+        ids = self._ranks.share(lambda: {name: own.ids for name, own in rows.items()})
+        spans: dict[str, slice] = {}
+        for shard in shards:
+            if (name := shard.area.table) in ids:
+                held = shard.within(ids[name])
+                before = spans.get(name, held)
+                spans[name] = slice(min(held.start, before.start), max(held.stop, before.stop))
+        values = self._ranks.share(lambda: {name: own.values for name, own in rows.items()}, spans)
+        return {name: Rows(ids[name][span], values[name]) for name, span in spans.items()}
+
     def _copy_rewritten(self) -> None:
         shards = survey(self._replica, self._skip)
         self._copies = {shard.area: shard.live.clone() for shard in shards if shard.rewrites}
 
     def _has_news(self, numbers: list[int]) -> bool:
         if not numbers:
-            if not self._warned and not self._directory.is_dir():
+            if not self._warned and _directory.is_absent(self._directory):
                 self._warned = True
                 warn(
                     f"There is no directory {self._directory}. Waiting for a Publisher to make it."
@@ -142,7 +160,7 @@ class Subscriber:
         if not numbers or numbers[-1] <= start:
             raise StreamError(f"Updates were deleted from {directory} as it was read. Poll again.")
         newest = read_header(_directory.path_of(directory, numbers[-1]))
-        origin = self._last or _directory.first_readable(directory, numbers) or newest
+        origin = self._last or _directory.origin(directory, numbers, newest)
         _directory.require_stream(directory, newest, origin.stream)
         self._require_tables(shapes, newest)
         at_origin = origin.first == 1 and _agree(state, origin.before)

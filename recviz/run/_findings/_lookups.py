@@ -53,7 +53,7 @@ def untrained_served(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     learns = table.lookups > table.eval_lookups or any(point.max > 0 for point in table.drift[-1:])
     trained = table.trainable and learns and table.lookups > table.scored_lookups
-    if not trained or not table.complete or table.traits.read_directly:
+    if not trained or not table.shares_hold or table.traits.read_directly:
         return
     where = "In evaluation" if table.scored_lookups <= table.eval_lookups else "Outside training"
     for name, field in subject.parts():
@@ -85,7 +85,7 @@ def _instead_of_default(table: TableSummary) -> str:
 
 def hot_row(subject: Subject) -> Iterator[Finding]:
     table, lines = subject.table, subject.table.lines
-    if not table.complete or not len(lines):
+    if not table.shares_hold or not len(lines):
         return
     parts = subject.parts()
     which, lookups = field_of(tuple(field for _, field in parts), lines.row), lines.lookups
@@ -125,7 +125,7 @@ def collision_overflow(subject: Subject) -> Iterator[Finding]:
 
 def unused_rows(subject: Subject) -> Iterator[Finding]:
     table, touched = subject.table, subject.table.touched
-    if table.lookups < _LEAST_LOOKUPS or not table.complete or table.traits.read_directly:
+    if table.lookups < _LEAST_LOOKUPS or not table.shares_hold or table.traits.read_directly:
         return
     # Many rows seen once and few twice mean that more are coming (Chao's estimator).
     groups, scale = table.popularity, 1 << table.halvings

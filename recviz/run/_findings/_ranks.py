@@ -56,14 +56,17 @@ def _balancing(table: TableSummary, ranks: int) -> str:
 
 
 def imbalance(summary: Summary) -> Iterator[Finding]:
-    if len(summary.ranks) < 2 or any(rank.status in ("missing", "stale") for rank in summary.ranks):
+    if len(summary.ranks) < 2 or any(rank.is_absent for rank in summary.ranks):
+        return
+    # A rank that has hardly begun says nothing of its usual load.
+    if min(rank.steps for rank in summary.ranks) < summary.steps / 2:
         return
     short = short_names(table.name for table in summary.totals)
     loads: list[Counter[str]] = [Counter() for _ in summary.ranks]
     for table in summary.totals:
         for shard in table.shards:
             loads[shard.rank][table.name] += shard.lookups
-    # Per step, because the ranks of a running job last wrote at different steps.
+    # Per step, because the ranks may have last written at different steps.
     rates = [
         load.total() / max(rank.steps, 1) for load, rank in zip(loads, summary.ranks, strict=True)
     ]

@@ -98,7 +98,7 @@ def moved_without_lookup(subject: Subject) -> Iterator[Finding]:
     table, history = subject.table, subject.table.row_history
     sampled = history.step[history.kind != FOLLOWED]
     steps = sampled[np.diff(sampled, prepend=-1) > 0].tolist()
-    if not table.complete or table.traits.read_directly or len(steps) < 3:
+    if not table.shares_hold or table.traits.read_directly or len(steps) < 3:
         return
     last = len(steps) - 3
     for start in (last, *range(min(last, _EARLY_CHECKPOINTS))):

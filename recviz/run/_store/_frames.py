@@ -68,10 +68,12 @@ def empty(group: str) -> pl.DataFrame:
     return pl.DataFrame(schema=SCHEMAS[group])
 
 
-def _arrays(frame: pl.DataFrame) -> dict[str, np.ndarray]:
+def _arrays(frames: Frames, group: str) -> dict[str, np.ndarray]:
+    frame = frames[group]
+    columns = {name: frame.get_column(name) for name in SCHEMAS[group]}
     arrays = {
-        column.name: column.fill_null(-1 if column.name in OPTIONAL else 0).to_numpy()
-        for column in frame.get_columns()
+        name: (own.fill_null(-1 if name in OPTIONAL else 0) if own.has_nulls() else own).to_numpy()
+        for name, own in columns.items()
     }
     if "drift" in arrays:
         arrays["measured"] = frame["drift"].is_not_null().to_numpy()
@@ -95,6 +97,7 @@ def table_facts(table: TableSummary) -> Json:
         "signs": asdict(table.signs),
         "fields": list(map(asdict, table.fields)),
         "whole": table.complete,
+        "ranks_apart": table.ranks_apart,
         "row_sample": 0.5**table.halvings,
         "drift_sample": 0.5**table.drift_halvings,
         "keeps_heavy": bool(np.isfinite(table.popularity.heavy)),
@@ -133,37 +136,36 @@ def _signs(facts: Json | None, lines: RowLines, drift: pl.DataFrame) -> parts.Si
     return parts.Signs(int(lines.last_step[trained].max() + 1 - lines.first_step[trained].min()))
 
 
-def _heat(cells: pl.DataFrame, steps: int, rows: int) -> np.ndarray:
+def _heat(at: dict[str, np.ndarray], steps: int, rows: int) -> np.ndarray:
     across, down = heat_shift(steps), heat_shift(rows)
     heat = np.zeros((((steps - 1) >> across) + 1, (max(rows - 1, 0) >> down) + 1), np.int64)
-    at = _arrays(cells)
     np.add.at(heat, (at["step"] >> across, at["row"] >> down), at["lookups"])
     return heat
 
 
-def _totals(facts: Json, rows: np.ndarray) -> TableTotals:
-    totals = TableTotals(
+def totals_of(facts: Json, touched: int) -> TableTotals:
+    return TableTotals(
         **{name: facts[name] for name in _TOTALS},
         aliases=tuple(facts["aliases"]),
         shards=tuple(parts.ShardLoad(**shard) for shard in facts["shards"]),
-        touched=0,
+        touched=touched,
         complete=facts["whole"],
         halvings=halvings(facts["row_sample"]),
     )
-    sampled = int(totals.in_sample(rows, totals.halvings).sum())
-    return replace(totals, touched=min(sampled << totals.halvings, totals.rows))
 
 
 def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, RowLines]:
     """Rebuilds what follows from the rows, since a saved table lists them all."""
-    columns, drift_halvings = _arrays(frames["rows"]), halvings(facts["drift_sample"])
-    totals = _totals(facts, columns["row"])
+    columns, drift_halvings = _arrays(frames, "rows"), halvings(facts["drift_sample"])
+    totals = totals_of(facts, 0)
+    sampled = int(totals.in_sample(columns["row"], totals.halvings).sum())
+    totals = replace(totals, touched=min(sampled << totals.halvings, totals.rows))
     typical = columns["measured"] & totals.in_sample(columns["row"], drift_halvings)
     lines = RowLines(**columns, typical=typical)
-    sample, history = _arrays(frames["trail"]), _arrays(frames["probes"])
+    sample, history = _arrays(frames, "trail"), _arrays(frames, "probes")
     history["halvings"] = history.pop("level")
     row_history = parts.RowHistory(**history)
-    vectors, labels, dim = _arrays(frames["vectors"]), frames["labels"], facts["dim"]
+    vectors, labels, dim = _arrays(frames, "vectors"), frames["labels"], facts["dim"]
     own_fields = tuple(parts.Field(**field) for field in facts["fields"])
     summary = TableSummary(
         **vars(totals),
@@ -172,12 +174,12 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
         traits=parts.Traits(**facts["traits"]),
         signs=_signs(facts["signs"], lines, frames["drift"]),
         steps=steps,
-        heat=_heat(frames["heat"], steps, totals.rows),
+        heat=_heat(_arrays(frames, "heat"), steps, totals.rows),
         lookup_sample=parts.LookupSample(
             **sample, total=lines.lookups_of(sample["row"]), weight=facts["trail_weight"]
         ),
         reuse_trace=parts.ReuseTrace(
-            **_arrays(frames["trace"]),
+            **_arrays(frames, "trace"),
             halvings=facts["trace_level"],
             first_step=facts["trace_first_step"],
             reuse_distance=frames["reuse"]["distance"].to_numpy(),
@@ -190,7 +192,10 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
             vectors["now"].reshape(-1, dim),
         ),
         drift_halvings=drift_halvings,
-        drift=tuple(parts.DriftPoint(*line) for line in frames["drift"].iter_rows()),
+        drift=tuple(
+            parts.DriftPoint(*line) for line in frames["drift"][list(SCHEMAS["drift"])].rows()
+        ),
+        ranks_apart=facts.get("ranks_apart", False),
         labels=parts.Labels(labels["row"].to_numpy(), labels["label"].to_numpy().astype(object))
         if labels.height
         else None,

@@ -4,111 +4,111 @@ from __future__ import annotations
 
 import os
 import re
-import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
-from recviz.count._summary import RankState
+from recviz._storage import Place, names_below, names_in, write_whole
+from recviz.count._summary import Summary
 from recviz.run._record import Record
-from recviz.run._store import _files
+from recviz.run._store import _files, _states, _summary_file, _thin
 from recviz.run._store._frames import Json
 
 _ATTEMPT = re.compile(r"attempt-(\d+)-[0-9a-f]+")
 _RANK = re.compile(r"rank-\d+")
-# A rank is stale once its next write is overdue by this many of its intervals, and these seconds.
-_STALE_INTERVALS, _STALE_SECONDS = 3, 60.0
+_SUMMARY = re.compile(r"summary-(\d+)-(\d+)\.bin")
+# A rank keeps its summaries of this many steps, so that a reader finds one that all ranks have.
+_KEPT_SUMMARIES = 4
 
 
-def attempts(directory: Path) -> list[Path]:
+class SummaryName(NamedTuple):
+    """No name is used twice, so nothing that caches a file can hand out an old one."""
+
+    serial: int
+    steps: int
+
+    def __str__(self) -> str:
+        return f"summary-{self.serial:08}-{self.steps}.bin"
+
+
+def summaries(names: Iterable[str]) -> list[SummaryName]:
     """Oldest first."""
-    named = (_ATTEMPT.fullmatch(path.name) for path in directory.iterdir())
-    return [directory / m[0] for m in sorted(filter(None, named), key=lambda m: (int(m[1]), m[0]))]
+    return sorted(SummaryName(int(m[1]), int(m[2])) for m in map(_SUMMARY.fullmatch, names) if m)
 
 
-def new_attempt(directory: Path) -> str:
+def attempts(names: Iterable[str]) -> list[str]:
+    """Oldest first."""
+    named = filter(None, map(_ATTEMPT.fullmatch, names))
+    return [match[0] for match in sorted(named, key=lambda match: (int(match[1]), match[0]))]
+
+
+def new_attempt(directory: Place) -> str:
     """A name that sorts after every attempt there, and that no other job will choose."""
     last = 0
     with suppress(OSError, IndexError):
-        last = int(attempts(directory)[-1].name.split("-")[1])
+        last = int(attempts(names_in(directory))[-1].split("-")[1])
     return f"attempt-{last + 1:04}-{uuid4().hex[:8]}"
 
 
-def part_folders(attempt: Path) -> list[Path]:
-    """Those of the ranks that have written something."""
-    named = (path for path in attempt.iterdir() if _RANK.fullmatch(path.name))
-    return sorted(path for path in named if (path / _files.MANIFEST).exists())
+def holds_ranks(names: Iterable[str]) -> bool:
+    return any(map(_RANK.fullmatch, names))
 
 
-def claim(attempt: Path, rank: int) -> Path:
-    """This rank's folder. If an earlier job's rank has it, a new attempt keeps the two apart."""
-    folder = attempt / f"rank-{rank:05}"
-    if folder.exists():
-        folder = attempt.with_name(new_attempt(attempt.parent)) / folder.name
-    folder.mkdir(parents=True)
-    return folder
+def part_folders(attempt: Place) -> dict[Place, list[str]]:
+    """Those of the ranks that have written something, with the names in each."""
+    found = sorted(names_below(attempt, _RANK).items())
+    return {attempt / rank: names for rank, names in found if _files.MANIFEST in names}
 
 
-def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-    return ""
+class PartWriter:
+    """Writes one rank's folder."""
 
+    def __init__(self, attempt: Place, rank: int, ranks: int) -> None:
+        """If an earlier job's rank has the folder, a new attempt keeps the two apart."""
+        self.folder = attempt / f"rank-{rank:05}"
+        if names_in(self.folder):
+            self.folder = attempt.with_name(new_attempt(attempt.parent)) / self.folder.name
+        self._part: Json = {
+            "rank": rank,
+            "ranks": ranks,
+            "machine": _states.machine(),
+            "pid": os.getpid(),
+        }
+        self._kept: list[SummaryName] = []
+        self._last: _summary_file.Contents | None = None
+        self._serial = 0
 
-def write_part(folder: Path, record: Record, ranks: int, interval: float) -> None:
-    """`interval` is how many seconds are expected to pass before the next write."""
-    folder.mkdir(parents=True, exist_ok=True)
-    part = {"rank": record.summary.ranks[0].rank, "ranks": ranks, "written": time.time()}
-    _files.write(
-        folder, record, {**part, "interval": interval, "machine": _machine(), "pid": os.getpid()}
-    )
+    def _now(self, progress: Json) -> Json:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return {**self._part, **progress, "written": time.time()}
 
-
-def _is_gone(part: Json, machine: str) -> bool:
-    if time.time() - part["written"] > _STALE_INTERVALS * part["interval"] + _STALE_SECONDS:
-        return True
-    if not machine or part["machine"] != machine:
-        return False
-    try:
-        state = Path(f"/proc/{int(part['pid'])}/stat").read_text().rpartition(")")[2].split()[0]
-    except OSError:
-        return True
-    return state == "Z"
-
-
-def rank_states(manifests: Mapping[int, Json], ranks: int) -> tuple[RankState, ...]:
-    records, machine = [RankState(rank, 0, "missing") for rank in range(ranks)], _machine()
-    for rank, manifest in manifests.items():
-        status = manifest["ranks"][0]["status"]
-        if status == "running" and _is_gone(manifest["part"], machine):
-            status = "stale"
-        records[rank] = RankState(rank, manifest["steps"], status)
-    return tuple(records)
-
-
-def spans(ranks: Sequence[int]) -> str:
-    """Such as `Ranks 0-2, 7`."""
-    starts = [r for r in ranks if r - 1 not in ranks]
-    ends = [r for r in ranks if r + 1 not in ranks]
-    text = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-    return f"Rank{'s' * (len(ranks) > 1)} {text}"
-
-
-def rank_notes(ranks: Sequence[RankState]) -> list[str]:
-    missing = [r.rank for r in ranks if r.status == "missing"]
-    stale = [r for r in ranks if r.status == "stale"]
-    notes = []
-    if missing:
-        notes.append(
-            f"{spans(missing)}: missing. Nothing was written, so those lookups are left out."
+    def write_rows(self, record: Record, progress: Json) -> None:
+        """`progress` has those keys of `part` in docs/format.md that only the job can know."""
+        size = _files.write(self.folder, record, self._now(progress))
+        self._part.update(
+            rows_steps=record.summary.steps, rows_bytes=size, rows_written=time.time()
         )
-    if stale:
-        notes.append(
-            f"{spans([r.rank for r in stale])}: stale. Writing stopped without finishing, after "
-            f"{min(r.steps for r in stale):,} steps; later lookups are left out."
+
+    def write_summary(self, whole: Summary | Record, progress: Json) -> None:
+        thinned = _thin.thinned(whole, self._part["ranks"])
+        self._last = _summary_file.contents_of(*thinned)
+        self.write_again(progress)
+
+    def write_again(self, progress: Json) -> None:
+        """The last summary, as a sign of life."""
+        if self._last is None:
+            return
+        manifest, self._serial = (
+            {**self._last.manifest, "part": self._now(progress)},
+            self._serial + 1,
         )
-    return notes
+        name = SummaryName(self._serial, manifest["steps"])
+        data = _summary_file.encode(self._last._replace(manifest=manifest))
+        write_whole(self.folder / str(name), data, ".summary.partial")
+        running = manifest["ranks"][0]["status"] == "running"
+        earlier = [old for old in self._kept if old.steps < name.steps and running]
+        before, self._kept = self._kept, [*earlier, name][-_KEPT_SUMMARIES:]
+        for old in set(before) - set(self._kept):
+            (self.folder / str(old)).unlink(missing_ok=True)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,9 +18,9 @@ import polars as pl
 from recviz.count._hashing import in_sample, in_trace
 from recviz.count._summary import FOLLOWED, HEAVY, TYPICAL, DriftPoint, drift_point, least
 from recviz.run._store import _merge_facts
-from recviz.run._store._frames import SCHEMAS, Frames, Json, drift_frame, empty, halvings
+from recviz.run._store._frames import Frames, Json, drift_frame, empty, halvings
 
-_VECTORS = 100
+_VECTORS, _MOVED = 100, 50
 _SUMMED = ("lookups", "eval_lookups", "scored_lookups", "out_of_range", "padding")
 
 
@@ -26,15 +28,22 @@ def _drifts(frame: pl.DataFrame) -> np.ndarray:
     return frame["drift"].drop_nulls().to_numpy()
 
 
+class Timing(NamedTuple):
+    """How a job's `ranks` stand to each other."""
+
+    ranks: int
+    # Whether none that did not finish is behind another.
+    in_step: bool
+    # Whether all have had the same steps, and whether nearly the same.
+    level: bool
+    close: bool
+
+
 class TableMerge:
-    def __init__(
-        self, parts: Mapping[int, Json], frames: Frames, ranks: int, in_step: bool, level: bool
-    ) -> None:
-        """`parts` has each present rank's facts. `in_step` says that none that is still
-        running is behind another, and `level` that all have had the same steps.
-        """
+    def __init__(self, parts: Mapping[int, Json], timing: Timing) -> None:
+        """`parts` has each present rank's facts."""
         self._any = first = next(iter(parts.values()))
-        self._frames = frames
+        self._frames: Frames = {}
         self._parts = held = {rank: facts for rank, facts in parts.items() if facts["shards"]}
         self._replicated: bool = first["replicated"]
         self._first_row = {rank: facts["shards"][0]["first_row"] for rank, facts in held.items()}
@@ -50,13 +59,20 @@ class TableMerge:
         leads = dict(reversed(numbers))
         self._block = {rank: numbers[block] for rank, block in blocks.items()}
         self._counted = [rank for rank, (row, column) in blocks.items() if leads[row] == column]
+        # The facts of the ranks whose lookups add up.
+        self.counted = {rank: held[rank] for rank in self._counted}
         self._replicas = max(Counter(blocks.values()).values(), default=1)
         sizes = {self._first_row[rank]: facts["shards"][0]["rows"] for rank, facts in held.items()}
-        present = len(parts) == ranks if self._replicated else sum(sizes.values()) == first["rows"]
+        covered = sum(sizes.values()) == first["rows"]
+        present = len(parts) == timing.ranks if self._replicated else covered
+        self.has_replicas = self._replicas > 1
         self._split = any(width < first["dim"] for width in self._width.values())
         self._shared = self._split or self._replicas > 1
-        self._level = level
-        self._settled = present and (in_step or len(held) == 1)
+        self._level = timing.level
+        self._settled = present and (timing.in_step or len(held) == 1)
+        whole = all(facts["whole"] for facts in held.values())
+        self._whole = whole and self._settled
+        self._apart = whole and present and timing.close and not self._settled
         self._row_sample = min((facts["row_sample"] for facts in held.values()), default=1.0)
         self._drift_sample = min((facts["drift_sample"] for facts in held.values()), default=1.0)
 
@@ -129,7 +145,7 @@ class TableMerge:
             **others,
         )
 
-    def _rows(self, steps: int) -> pl.DataFrame:
+    def _rows(self, steps: int, with_most_moved: bool) -> pl.DataFrame:
         # A rank of a DTensor also lists rows that it stores and never looked up.
         looked_up = pl.col("count") + pl.col("eval_count") > 0
         rows = self._frame("rows").with_columns(pl.when(looked_up).then("first_step"))
@@ -149,6 +165,9 @@ class TableMerge:
         last = pl.lit(steps - 1, pl.Int32)
         rows = rows.with_columns(count_from=pl.when(unsure).then(last).otherwise("count_from"))
         kept[least(-(rows["count"] + rows["eval_count"]).to_numpy(), HEAVY)] = True
+        if with_most_moved:
+            drift = rows["drift"].fill_nan(np.inf).fill_null(-1).to_numpy()
+            kept[least(-drift, _MOVED)] = True
         followed = self._frame("probes").filter(kind=FOLLOWED)["row"].to_numpy()
         return rows.filter(pl.Series(kept | np.isin(rows["row"].to_numpy(), followed)))
 
@@ -188,12 +207,15 @@ class TableMerge:
             return self._frame("drift").with_columns(pl.col("exact") & self._settled)
         points: list[DriftPoint | None] = []
         earlier = probes.filter(pl.col("step") < steps - 1, pl.col("lookups") > 0)
-        for (step,), checkpoint in earlier.partition_by("step", as_dict=True).items():
-            typical = checkpoint.filter(kind=TYPICAL)
-            exact = (
-                self._settled and not typical["level"].max() and not typical["drift"].null_count()
+        drift, level, kind = (earlier[name].to_numpy() for name in ("drift", "level", "kind"))
+        known, when = earlier["drift"].is_not_null().to_numpy(), earlier["step"].to_numpy()
+        for step in np.unique(when).tolist():
+            at = np.arange(*np.searchsorted(when, [step, step + 1]))
+            sample = at[kind[at] == TYPICAL]
+            exact = self._settled and not level[sample].any() and bool(known[sample].all())
+            points.append(
+                drift_point(step, drift[sample[known[sample]]], drift[at[known[at]]], exact)
             )
-            points.append(drift_point(step, _drifts(typical), _drifts(checkpoint), exact))
         exact = self._settled and self._row_sample == 1 and not rows["drift"].null_count()
         typical = self._sampled(rows, halvings(min(self._row_sample, self._drift_sample)))
         exact = exact and typical.height == rows.height
@@ -230,8 +252,29 @@ class TableMerge:
         gaps = values.group_by("row", "column").agg(gap=pl.col("now").max() - pl.col("now").min())
         return float(gaps["gap"].to_numpy().max(initial=0))
 
-    def result(self, steps: int) -> tuple[Json, Frames]:
-        rows, probes, held = self._rows(steps), self._probes(), list(self._parts.values())
+    def totals(self) -> Json:
+        """The facts that need no frames."""
+        return {
+            **next(iter(self._parts.values()), self._any),
+            **{name: sum(self._of(name)) for name in _SUMMED},
+            "shards": [shard for facts in self._parts.values() for shard in facts["shards"]],
+            "whole": self._whole,
+            "ranks_apart": self._apart,
+            "row_sample": self._row_sample,
+            "drift_sample": self._drift_sample,
+        }
+
+    def result(
+        self, frames: Frames, steps: int, with_most_moved: bool = False
+    ) -> tuple[Json, Frames]:
+        """From all ranks' `frames`. Rows outside the sample stay if heavy, or as is asked."""
+        merge = copy(self)  # Threads may merge at the same time, and the frames are not kept.
+        merge._frames = frames
+        return merge._result(steps, with_most_moved)
+
+    def _result(self, steps: int, with_most_moved: bool) -> tuple[Json, Frames]:
+        rows, probes = self._rows(steps, with_most_moved), self._probes()
+        held = list(self._parts.values())
         largest = {
             name: max(self._of(name), default=self._any[name])
             for name in ("trail_weight", "trace_level", "trace_first_step")
@@ -242,19 +285,14 @@ class TableMerge:
             int((~rows["drift"].is_finite()).sum()), *(f["non_finite_rows"] for f in held), 0
         )
         facts = {
-            **(held[0] if held else self._any),
-            **{name: sum(self._of(name)) for name in _SUMMED},
+            **self.totals(),
             **largest,
             **_merge_facts.merged(
-                held or [self._any], [self._parts[r] for r in self._counted], self._vector_gap()
+                held or [self._any], list(self.counted.values()), self._vector_gap()
             ),
-            "shards": [shard for facts in held for shard in facts["shards"]],
             "overflow_lookups": sum(self._of("overflow_lookups")) if overflows else None,
             "non_finite_rows": non_finite,
             "effective_rank_share": max(shares, default=None),
-            "whole": self._settled and all(facts["whole"] for facts in held),
-            "row_sample": self._row_sample,
-            "drift_sample": self._drift_sample,
             "keeps_heavy": all(facts["keeps_heavy"] for facts in held),
         }
         frames = {
@@ -269,4 +307,4 @@ class TableMerge:
             "vectors": self._vectors(rows),
             "labels": self._frame("labels").unique("row", keep="first").sort("row"),
         }
-        return facts, {group: frames[group].select(*schema) for group, schema in SCHEMAS.items()}
+        return facts, frames

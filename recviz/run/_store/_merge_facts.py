@@ -10,6 +10,8 @@ from recviz.run._store._frames import Json
 
 # Replicas that differ by less than this share of their values' size differ by rounding.
 _ROUNDING = 1e-4
+# The last two add up only where no rank is another's replica. Otherwise they come from the rows.
+_SUMMED = ("lookups", "scored", "untrained", "touched")
 
 
 def merged(parts: Sequence[Json], counted: Sequence[Json], vector_gap: float) -> Json:
@@ -46,7 +48,7 @@ def _fields(parts: Sequence[Json]) -> list[Json]:
         {
             "name": alike[0]["name"],
             "first_row": min(field["first_row"] for field in alike),
-            **{name: sum(field[name] for field in alike) for name in ("lookups", "scored")},
+            **{name: sum(field[name] for field in alike) for name in _SUMMED},
         }
         for alike in zip(*lists, strict=True)
     ]

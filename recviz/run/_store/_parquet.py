@@ -22,6 +22,11 @@ _POOL = pa.system_memory_pool()
 pa.array(np.zeros(0), memory_pool=_POOL)
 
 
+def alias(kind: object) -> str:
+    """What numpy and Arrow call a type of polars'."""
+    return str(kind).lower().replace("boolean", "bool")
+
+
 def groups_of(table: TableSummary, lines: RowLines) -> dict[str, Columns]:
     steps, bands = np.nonzero(table.heat)
     vectors, labels, trace = table.vectors, table.labels, table.reuse_trace
@@ -61,8 +66,7 @@ def encode(group: str, by_table: Mapping[str, Columns], rank: int | None) -> byt
     which, names = np.arange(len(sizes), dtype=np.int32).repeat(sizes), list(by_table)
     columns = {"table": pa.DictionaryArray.from_arrays(which, names, memory_pool=_POOL)}
     for name, kind in SCHEMAS[group].items():
-        alias = str(kind).lower().replace("boolean", "bool")
-        values, arrow = joined(name, object if name == "label" else alias), pa.type_for_alias(alias)
+        values = joined(name, object if name == "label" else alias(kind))
         nulls = (
             values == -1
             if name in OPTIONAL
@@ -70,7 +74,9 @@ def encode(group: str, by_table: Mapping[str, Columns], rank: int | None) -> byt
             if name == "drift"
             else None
         )
-        columns[name] = pa.array(values, arrow, mask=nulls, memory_pool=_POOL)
+        columns[name] = pa.array(
+            values, pa.type_for_alias(alias(kind)), mask=nulls, memory_pool=_POOL
+        )
     if rank is not None:
         columns["rank"] = pa.array(np.full(len(which), rank, np.int32), memory_pool=_POOL)
     integers = [name for name, column in columns.items() if pa.types.is_integer(column.type)]
