@@ -27,7 +27,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from scale import Tables, feed
 
 import recviz
-from recviz.capture import _state
+from recviz.capture import _budget, _state
 from recviz.count._summary import heat_shift
 from recviz.run._record import Record
 from recviz.run._store import _logs
@@ -78,7 +78,11 @@ def timed(work: Callable[[], object]) -> float:
 def simulate(folder: Path, ranks: int, replicated: bool, with_rows: bool) -> list[_logs.PartWriter]:
     rows = ROWS // (10 if replicated else ranks)
     model, source = Tables(TABLES, rows), Zipf(TABLES, rows, BATCH // 32 if replicated else 256)
-    with mock.patch.object(_state, "world", lambda: (0, ranks)), recviz.track(model) as tracker:
+    with (
+        mock.patch.object(_budget, "world", lambda: (0, ranks)),
+        mock.patch.object(_state, "world", lambda: (0, ranks)),
+        recviz.track(model) as tracker,
+    ):
         feed(model, tracker, (source.batch() for _ in range(100)))
         part = tracker._recording.part()
     attempt, progress = folder / _logs.new_attempt(folder), {**PROGRESS, "stepped": time.time()}

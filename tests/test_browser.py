@@ -225,6 +225,15 @@ def test_a_log_directory_is_followed_until_its_cell_is_run_again(open_notebook):
     page.locator(".rv-status", has_text="finished").wait_for()
     assert not page.locator(".rv-notes").is_visible()
 
+    failed = simulated.record(5)
+    failed.manifest["ranks"][0]["cause"] = HOSTILE
+    failed.manifest["tables"][0]["lookups"] = 0
+    simulated.write(log, failed, 0, 2, "failed", attempt=2)
+    page.locator(".rv-status", has_text="failed").wait_for()
+    page.get_by_text("This table's lookups are not here").wait_for()
+    assert HOSTILE in page.locator(".rv-notes").text_content()
+    assert not page.get_by_text("No warnings").count()
+
     page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
     lab.command("notebook:run-all-below")
     page.get_by_text("['other']").wait_for()
