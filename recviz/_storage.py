@@ -26,10 +26,8 @@ _STALE_PAUSES = (0.0, 0.05, 0.25, 1.0)
 _REQUESTS_AT_ONCE = 32
 
 
-def place(given: str | os.PathLike[str] | Url) -> Place:
+def place(given: str | os.PathLike[str]) -> Place:
     """What a user means by a path or a URL. Raises if the URL's driver is missing."""
-    if isinstance(given, Url):
-        return given
     text = os.fspath(given)
     if isinstance(given, Path) and not given.exists():  # It has made one slash of a URL's two.
         text = re.sub(r"^([A-Za-z][\w+.-]+):/", r"\1://", text)

@@ -155,7 +155,7 @@ def on_cpu_with_kernel(attach, tables, steps):
         return tracker.snapshot() if isinstance(tracker, recviz.Tracker) else tracker.get_delta()
 
 
-@pytest.mark.parametrize("tables", [2, 12])
+@pytest.mark.parametrize("tables", [2, 26])
 def test_a_few_operations_a_step_however_many_large_tables(tables, monkeypatch):
     wanted = on_cpu_with_kernel(recviz.track, tables, 140)
     switches.never_copy_tables(monkeypatch)

@@ -29,9 +29,11 @@ def mix(values: _Ints) -> _Ints:
     return hashed
 
 
-def in_sample(rows: np.ndarray, halvings: int) -> np.ndarray:
+def in_sample(rows: np.ndarray, halvings: int | np.ndarray) -> np.ndarray:
     """A fixed pseudo-random 2**-halvings of all rows. Each sample lies within the one before."""
-    return mix(rows) & ((1 << halvings) - 1) == 0 if halvings else np.ones(len(rows), bool)
+    if isinstance(halvings, int) and not halvings:
+        return np.ones(len(rows), bool)
+    return np.asarray(mix(rows) & ((1 << halvings) - 1) == 0)
 
 
 def in_trace(rows: np.ndarray, halvings: int) -> np.ndarray:

@@ -58,16 +58,17 @@ class TableMerge:
         numbers = {block: number for number, block in enumerate(sorted(set(blocks.values())))}
         leads = dict(reversed(numbers))
         self._block = {rank: numbers[block] for rank, block in blocks.items()}
-        self._counted = [rank for rank, (row, column) in blocks.items() if leads[row] == column]
         # The facts of the ranks whose lookups add up.
-        self.counted = {rank: held[rank] for rank in self._counted}
+        self.counted = {
+            rank: held[rank] for rank, (row, column) in blocks.items() if leads[row] == column
+        }
         self._replicas = max(Counter(blocks.values()).values(), default=1)
         sizes = {self._first_row[rank]: facts["shards"][0]["rows"] for rank, facts in held.items()}
         covered = sum(sizes.values()) == first["rows"]
         present = len(parts) == timing.ranks if self._replicated else covered
         self.has_replicas = self._replicas > 1
         self._split = any(width < first["dim"] for width in self._width.values())
-        self._shared = self._split or self._replicas > 1
+        self._shared = self._split or self.has_replicas
         self._level = timing.level
         self._settled = present and (timing.in_step or len(held) == 1)
         whole = all(facts["whole"] for facts in held.values())
@@ -77,14 +78,14 @@ class TableMerge:
         self._drift_sample = min((facts["drift_sample"] for facts in held.values()), default=1.0)
 
     def _of(self, name: str) -> list[int]:
-        return [self._parts[rank][name] for rank in self._counted]
+        return [facts[name] for facts in self.counted.values()]
 
     def _frame(self, group: str, counted_only: bool = False) -> pl.DataFrame:
         frame = self._frames.get(group)
         if frame is None:
             return empty(group).with_columns(rank=pl.lit(0, pl.Int32))
-        if counted_only and len(self._counted) < len(self._parts):
-            return frame.filter(pl.col("rank").is_in(self._counted))
+        if counted_only and len(self.counted) < len(self._parts):
+            return frame.filter(pl.col("rank").is_in(list(self.counted)))
         return frame
 
     def _by_rank(self, values: Mapping[int, int]) -> pl.Expr:
@@ -103,13 +104,13 @@ class TableMerge:
         self, frame: pl.DataFrame, keys: list[str], summed: list[str], **others: pl.Expr
     ) -> pl.DataFrame:
         """One line for each value of `keys`. `everywhere` says that every replica had it."""
-        if self._replicas > 1 and frame.height:
+        if self.has_replicas and frame.height:
             frame = self._over_replicas(frame, keys, summed, others)
         else:
             frame = frame.with_columns(everywhere=True)
         if not self._split or not frame.height:
             return frame
-        counts = pl.col("rank").is_in(self._counted)
+        counts = pl.col("rank").is_in(list(self.counted))
         frame = frame.with_columns(
             *(pl.col(name) * counts for name in summed),
             drift=pl.col("drift") ** 2,
@@ -224,7 +225,7 @@ class TableMerge:
 
     def _trail(self, weight: int) -> pl.DataFrame:
         trail = self._frame("trail", counted_only=True)
-        every = {rank: weight // self._parts[rank]["trail_weight"] for rank in self._counted}
+        every = {rank: weight // self._parts[rank]["trail_weight"] for rank in self.counted}
         if set(every.values()) <= {1}:
             return trail
         return trail.filter(pl.int_range(pl.len()) % self._by_rank(every) == 0)
@@ -246,7 +247,7 @@ class TableMerge:
 
     def _vector_gap(self) -> float:
         """How far apart the replicas' values of their hottest rows are, if read at one step."""
-        if self._replicas == 1 or not self._level:
+        if not self.has_replicas or not self._level:
             return 0.0
         values = self._frame("vectors").filter(pl.col("now").is_finite())
         gaps = values.group_by("row", "column").agg(gap=pl.col("now").max() - pl.col("now").min())
@@ -302,7 +303,7 @@ class TableMerge:
             "trail": self._trail(largest["trail_weight"]),
             "trace": self._trace(largest["trace_level"]),
             # Distances within one rank's share of the lookups are not those within the table.
-            "reuse": self._frame("reuse", True) if len(self._counted) == 1 else empty("reuse"),
+            "reuse": self._frame("reuse", True) if len(self.counted) == 1 else empty("reuse"),
             "probes": probes,
             "vectors": self._vectors(rows),
             "labels": self._frame("labels").unique("row", keep="first").sort("row"),

@@ -38,7 +38,7 @@ class Parts:
         self, where: Place, manifests: Sequence[Json], ranks: Sequence[RankState], notes: list[str]
     ) -> None:
         """`ranks` give the statuses, and the manifests the steps."""
-        self._where, self._manifests, self._notes = where, manifests, notes
+        self._manifests, self._notes = manifests, notes
         steps = {manifest["part"]["rank"]: manifest["steps"] for manifest in manifests}
         self._ranks = tuple(replace(rank, steps=steps.get(rank.rank, 0)) for rank in ranks)
         self._present = present = [self._ranks[rank] for rank in steps]

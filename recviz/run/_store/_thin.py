@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from recviz.count._estimates import most_moved
-from recviz.count._hashing import in_trace, mix
+from recviz.count._hashing import in_sample, in_trace
 from recviz.count._summary import (
     FOLLOWED,
     HEAVY,
@@ -43,10 +43,6 @@ def _halvings(have: int | np.ndarray, room: float) -> np.ndarray:
     return np.ceil(np.log2(np.maximum(have / room, 1))).astype(np.int64)
 
 
-def _sampled(local_rows: np.ndarray, halvings: int | np.ndarray) -> np.ndarray:
-    return np.asarray(mix(local_rows) & ((1 << halvings) - 1) == 0)
-
-
 def _some(arrays: _Arrays, kept: np.ndarray | slice, *names: str) -> _Arrays:
     changes = {name: getattr(arrays, name)[kept] for name in names or vars(arrays)}
     return replace(arrays, **changes)  # type: ignore[type-var]
@@ -59,7 +55,7 @@ def _history(table: TableSummary, share: float) -> RowHistory:
     more = _halvings(np.bincount(checkpoint, typical), max(_TYPICAL * share, 1))[checkpoint]
     untouched = _halvings(_UNTOUCHED, max(_UNTOUCHED * share, 2))
     halvings = np.where(typical, history.halvings + more, untouched)
-    kept = _sampled(history.row - first, halvings) | followed
+    kept = in_sample(history.row - first, halvings) | followed
     if share < 1:  # At least one stays, to show that the rank had this checkpoint.
         order = np.flatnonzero(followed)
         order = order[np.lexsort((-history.lookups[order], checkpoint[order]))]
@@ -84,9 +80,9 @@ def _table(
     busy = min(max(shard.rows / max(table.rows, 1), table.lookups / max(job_lookups, 1)), 1)
     share = busy / max(replicas / _REPLICAS, 1)
 
-    in_sample = int(table.in_sample(lines.row, halvings).sum())
-    halvings += int(_halvings(in_sample, max(_ROWS * share, 8)))
-    kept = _sampled(lines.row - shard.first_row, halvings)
+    sampled = int(table.in_sample(lines.row, halvings).sum())
+    halvings += int(_halvings(sampled, max(_ROWS * share, 8)))
+    kept = table.in_sample(lines.row, halvings)
     kept[least(-lines.lookups, max(ceil(HEAVY * busy), _LISTED))] = True
     kept[most_moved(lines, ceil(_LISTED * busy))] = True
     kept |= np.isin(lines.row, table.lines.row[~np.isfinite(table.lines.drift)][:_LISTED])
