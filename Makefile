@@ -74,7 +74,7 @@ browser: setup
 	$(BIN)/pytest -m browser
 
 bench: setup
-	for name in live answers trackers plain scale logs dedup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in live answers trackers plain scale logs dedup offline; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # With the Python at hand, which needs only torch and numpy. The compiled loops are optional.
 gpu:

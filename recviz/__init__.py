@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from recviz.deltas._modes import TrackingMode
     from recviz.deltas._tracker import ModelDeltaTracker
     from recviz.deltas._windows import DeltaRows
+    from recviz.offline._diff import Changes, diff
+    from recviz.offline._profile import profile
     from recviz.run._prune import PrunePlan
     from recviz.run._run import Run, load
     from recviz.widgets._drill import selection
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Changes",
     "DeltaRows",
     "ModelDeltaTracker",
     "PrunePlan",
@@ -28,7 +31,9 @@ __all__ = [
     "Run",
     "Tracker",
     "TrackingMode",
+    "diff",
     "load",
+    "profile",
     "selection",
     "show",
     "track",
@@ -36,6 +41,7 @@ __all__ = [
 
 # Loaded on first use, so that importing recviz costs nothing and needs no torch.
 _HOMES = {
+    "Changes": "recviz.offline._diff",
     "DeltaRows": "recviz.deltas._windows",
     "ModelDeltaTracker": "recviz.deltas._tracker",
     "PrunePlan": "recviz.run._prune",
@@ -43,12 +49,14 @@ _HOMES = {
     "Run": "recviz.run._run",
     "Tracker": "recviz.capture._tracker",
     "TrackingMode": "recviz.deltas._modes",
+    "diff": "recviz.offline._diff",
     "load": "recviz.run._run",
+    "profile": "recviz.offline._profile",
     "selection": "recviz.widgets._drill",
     "show": "recviz.widgets._show",
     "track": "recviz.capture._tracker",
 }
-_SUBPACKAGES = ("deploy", "sparse")
+_SUBPACKAGES = ("callbacks", "deploy", "sparse")
 
 
 def __getattr__(name: str) -> Any:

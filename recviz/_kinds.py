@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 KINDS = (
-    *("non_finite", "not_learning", "out_of_range", "untrained_served", "moved_without_lookup"),
-    *("hot_row", "collision_overflow", "collapse", "replicas_differ", "padding_row", "unused_rows"),
-    *("empty_feature", "imbalance", "duplication"),
+    *("non_finite", "not_learning", "out_of_range", "exploding", "shift", "untrained_served"),
+    *("moved_without_lookup", "hot_row", "collision_overflow", "collisions", "collapse"),
+    *("replicas_differ", "padding_row", "unused_rows", "unused_dims", "empty_feature", "imbalance"),
+    "duplication",
 )
 
 

@@ -13,7 +13,7 @@ _FAULTS = {
     "counting": "recviz.count._counter.Counter.count",
     "drift": "recviz.capture._table_starts._read",
     "delta": "recviz.deltas._router.Router._add",
-    "frame": "recviz.widgets._frame._pack",
+    "frame": "recviz.widgets._frame.pack",
 }
 _CALLS = {
     "look": "recviz.run._store._load.locate",
@@ -187,3 +187,7 @@ def note_calls(monkeypatch, what):
 def wait_for_backward_passes(monkeypatch):
     """Counting waits to learn what becomes of a pass, however busy the machine."""
     monkeypatch.setattr("recviz.model._passes._PATIENCE", float("inf"))
+
+
+def compare_in_small_chunks(monkeypatch):
+    monkeypatch.setattr("recviz.offline._scan._CHUNK", 256)

@@ -156,3 +156,60 @@ def test_a_missing_rank_makes_estimates(tmp_path):
     simulated.write(tmp_path, simulated.record(2), rank=0, ranks=2)
     comparison = recviz.load(tmp_path).compare(simulated.run(2))
     assert not comparison.tables()["exact"].item() and not comparison.features()["exact"].item()
+
+
+def many_tables(seed, odd):
+    """35 large tables, whose hottest rows are a matter of chance, and some that `odd` changes."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = {f"t{at}": 5000 for at in range(35)} | dict.fromkeys(
+        ("small", "fast", "nan", "idle", "apart"), 40
+    )
+    model = nn.ModuleDict({name: nn.Embedding(rows, 2) for name, rows in sizes.items()})
+    with recviz.track(model) as tracker:
+        for name, table in model.items():
+            ids = torch.randint(sizes[name], (3000,), generator=generator)
+            if odd and name == "small":
+                ids = torch.cat([ids, ids[ids < 4].repeat(5)])
+            if not (odd and name == "idle"):
+                table(ids // 2 + 20 * odd if name == "apart" else ids)
+            table.weight.data += {"fast": 5, "nan": torch.nan}.get(name * odd, 0.01 * (1 + odd))
+    return tracker.snapshot()
+
+
+def test_tables_rank_by_what_changed_beyond_chance_and_no_change_looks_missing():
+    comparison = many_tables(0, True).compare(many_tables(1, False))
+    change = dict(comparison.tables().select("table", "change").rows())
+    odd = {"small", "fast", "nan", "idle", "apart"}
+    assert (
+        min(change[name] for name in odd)
+        > 0.2
+        > 0.02
+        > max(change[name] for name in change.keys() - odd)
+    )
+    figure = comparison.plot(("new", "old"))
+    ticks = [tick.strip() for tick in figure.layout.yaxis.ticktext]
+    assert set(ticks[:5]) == odd
+    said = {
+        (ticks[note.y], note.text) for note in figure.layout.annotations if note.xref == "x domain"
+    }
+    assert {("idle", "not read in new"), ("apart", "0&#37;")} <= said
+    assert ("nan", "NaN or infinite in new") in {
+        (ticks[n.y], n.text) for n in figure.layout.annotations
+    }
+
+
+def test_tables_of_different_sizes_are_not_compared_by_row():
+    ids, runs = torch.randint(1000, (20_000,)), []
+    for rows in (1000, 50):
+        with recviz.track(model := nn.Embedding(rows, 2)) as tracker:
+            model(ids % rows)
+        runs.append(tracker.snapshot())
+    with pytest.warns(recviz.RecvizWarning, match="1,000 rows in this run and 50 in the other"):
+        comparison = runs[0].compare(runs[1])
+    columns = "unseen_share", "traffic_overlap", "exact", "rows_match", "change"
+    assert comparison.tables().select(columns).row(0) == (None, None, False, False, 1)
+    assert comparison.plot().layout.annotations[0].text == "rows do not match"
+    assert (
+        runs[0].compare(runs[1], same_ids=True).tables()["unseen_share"][0]
+        == (ids >= 50).double().mean()
+    )

@@ -23,6 +23,9 @@ LAYERS = {
     "run": (("count",), (*TORCH, *DISPLAY)),
     "plots": (("count", "run"), TORCH),
     "widgets": (("count", "run", "plots"), TORCH),
+    "offline": (("count", "model", "capture", "run"), DISPLAY),
+    "callbacks": (("model", "capture"), (*DISPLAY, "polars")),
+    "_cli": ((), (*TORCH, *DISPLAY, "polars", "numpy")),
     "sparse": ((), DISPLAY),
     "deploy": (("model", "deltas", "run", "sparse"), DISPLAY),
 }

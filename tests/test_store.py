@@ -241,7 +241,7 @@ def test_the_frozen_samples_of_sampled_runs_open():
         (1, None, None)
     ]
     assert (old.rows("item").height, new.rows("item").height) == (773, 623)
-    assert new.rows("item").row(-1) == (999_999, 300, 0, 3, 5, 2.0, None, 3, 4)
+    assert new.rows("item").row(-1) == (999_999, 300, 0, 3, 5, 2.0, None, 3, 4, None)
     assert [run.drift()["max"][-1] for run in (old, new)] == [1, 2]
 
 

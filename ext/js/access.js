@@ -1,6 +1,6 @@
 // The panel of accessed rows: the heatmap, and the hottest rows beside it.
 
-import { absence, createChart, outline, stepMark } from "./chart.js";
+import { absence, createChart, outline, stepAxis, stepMark } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { about, percent, whole } from "./format.js";
 import { records } from "./frame.js";
@@ -106,7 +106,7 @@ export function createAccessPanel(change) {
     if (reason) return chart.say(reason);
     const trace = heatTrace(grid, order);
     // Steps, rows and ranks are whole numbers, which short axes would tick in fractions.
-    const xaxis = table.detail.steps < 8 ? { dtick: 1 } : {};
+    const xaxis = stepAxis(frame, table.detail.steps);
     const yaxis = order === "row" && table.rows < 8 ? { dtick: 1 } : {};
     const key = order === "popularity" ? "rank" : "row";
     const places = grid.y ?? trace.y;

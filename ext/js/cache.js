@@ -16,7 +16,7 @@ const SIZE_COLUMNS = [
   sizeColumn("Hit rate", "rate", percent),
   sizeColumn("Rows", "rows", whole),
   sizeColumn("Of table", "share", percent),
-  sizeColumn("Weights", "size", bytes),
+  { ...sizeColumn("Weights", "size", bytes), when: (line) => line.size },
 ];
 
 /** The first plotted size to reach each target, and the best rate, so none is interpolated. */

@@ -1,4 +1,4 @@
-// One plotly chart: a description from CHARTS (recviz/plots/_charts.py), data, and the theme.
+// One plotly chart: a description from CHARTS (recviz/plots), data, and the theme.
 
 import { box, setText } from "./dom.js";
 import { whole } from "./format.js";
@@ -62,6 +62,9 @@ export function stepMark(step) {
   const font = { color: line.color };
   return [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, label: { ...label, font } }];
 }
+
+/** What an axis of so many steps needs: times where the frame has them, and whole numbers. */
+export const stepAxis = (frame, steps) => (frame.timeAxis?.tickvals ? frame.timeAxis : steps < 8 ? { dtick: 1 } : {});
 
 /** With `onBox(x, y)`, dragging selects two rising ranges. `onPoint(point)` takes clicks. */
 export function createChart(className, { onBox, onPoint } = {}) {
@@ -156,6 +159,7 @@ export function createChart(className, { onBox, onPoint } = {}) {
 
 /** Why a table has nothing to draw, or "" if it has. */
 export function absence(frame, table) {
+  if (frame.isDiff) return table.detail ? "" : "Left out to keep this small. Give diff this table alone, as tables=.";
   if (!frame.steps) return "Waiting for the first step. Call the model to begin.";
   if (!table.lookups && table.direct) return "The model reads this table directly, with no lookups.";
   if (!table.lookups && !table.complete) return "This table's lookups are not here. See the notes above.";

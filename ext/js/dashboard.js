@@ -2,7 +2,8 @@
 
 import { createAccessPanel } from "./access.js";
 import { createCachePanel } from "./cache.js";
-import { box, chooser, element, setText, withCode } from "./dom.js";
+import { createChangesPanel } from "./changes.js";
+import { box, chooser, element, setChildren, setText, withCode } from "./dom.js";
 import { createDriftPanel } from "./drift.js";
 import { createDrill } from "./drill.js";
 import { createFindings } from "./findings.js";
@@ -10,24 +11,29 @@ import { holdFocus } from "./focus.js";
 import { counted, whole } from "./format.js";
 import { decodeFrame } from "./frame.js";
 import { createFreshness } from "./freshness.js";
+import { createHealthPanel } from "./health.js";
 import { lendPlotlyStyle } from "./library.js";
 import { createOverview } from "./overview.js";
 import { createRanksPanel } from "./ranks.js";
 import { createStridesPanel } from "./strides.js";
 import { isDark, watchTheme } from "./theme.js";
+import { createTimelinePanel } from "./timeline.js";
 
 const TABS = {
   access: "Accessed rows",
   strides: "Strides",
+  timeline: "Timeline",
   drift: "Drift",
+  health: "Health",
   cache: "Cache",
   ranks: "Ranks",
 };
 
-function setChildren(parent, texts, create) {
-  if (JSON.stringify(parent.texts) === JSON.stringify(texts)) return;
-  parent.texts = texts;
-  parent.replaceChildren(...texts.map(create));
+/** The tabs that have something to show. A profile has no weights, and a diff has nothing else. */
+function tabsOf({ isDiff, tables, ranks }) {
+  const weights = ["drift", "health"];
+  const lacking = [...(tables.some(({ dim }) => dim) ? [] : weights), ...(ranks ? [] : ["ranks"])];
+  return isDiff ? weights : Object.keys(TABS).filter((tab) => !lacking.includes(tab));
 }
 
 /** Why a table that has had lookups has no charts. */
@@ -52,7 +58,10 @@ export function mountDashboard(host, { plotly, kernel }) {
   const panels = {
     access: createAccessPanel(change),
     strides: createStridesPanel(change),
+    timeline: createTimelinePanel(change),
     drift: createDriftPanel(change),
+    changes: createChangesPanel(),
+    health: createHealthPanel(),
     cache: createCachePanel(),
     ranks: createRanksPanel(change),
   };
@@ -118,26 +127,28 @@ export function mountDashboard(host, { plotly, kernel }) {
     content.hidden = !frame;
     if (!frame) return;
     Object.assign(frame, { offline: kernel?.state !== "open", leftOut: leftOut(kernel) });
-    const busiest = frame.tables.reduce((a, b) => (b.lookups > a.lookups ? b : a));
+    const activity = (table) => table.lookups ?? table.changed;
+    const busiest = frame.tables.reduce((a, b) => (activity(b) > activity(a) ? b : a));
     if (busiest.lookups) state.table ??= busiest.index;
     const table = frame.tables[state.table] ?? busiest;
-    const lookups = frame.tables.reduce((sum, each) => sum + each.lookups, 0);
-    const counts = { step: frame.steps, table: frame.tables.length, lookup: lookups };
+    const [tables, total] = [frame.tables.length, frame.tables.reduce((sum, each) => sum + activity(each), 0)];
+    const counts = frame.isDiff ? { table: tables, "changed row": total } : { step: frame.steps, table: tables, lookup: total };
     if (frame.ranks) counts.rank = frame.ranks.status.length;
-    else if (state.tab === "ranks") state.tab = "access";
-    tabs.node.querySelector("[value=ranks]").hidden = !frame.ranks;
+    const offered = tabsOf(frame);
+    if (!offered.includes(state.tab)) state.tab = offered[0];
+    for (const tab of tabs.node.children) tab.hidden = !offered.includes(tab.value);
     setText(totals, Object.entries(counts).map(([noun, n]) => counted(n, noun)).join(" · "));
     showNotes();
     setChildren(picker, frame.tables.map(({ name }) => name), (name) => new Option(name, name));
     if (picker.selectedIndex !== table.index) picker.selectedIndex = table.index;
     tabs.press(state.tab);
     setText(age, table.detail?.behind ? `As of step ${whole(table.detail.steps - 1)}` : "");
-    const panel = panels[state.tab];
+    const panel = panels[frame.isDiff && state.tab === "drift" ? "changes" : state.tab];
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
     if (table.lookups || state.table != null) kernel?.look(table.index);
     overview.draw({ ...state, table });
-    findings.draw(state);
-    drill.node.hidden = !["access", "drift"].includes(state.tab);
+    if (!frame.isDiff) findings.draw(state);
+    drill.node.hidden = frame.isDiff || !["access", "drift"].includes(state.tab);
     const { reveal, row, choice } = state;
     state.reveal = null;
     await drill.draw({ ...state, table });

@@ -13,6 +13,13 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** Makes a child for each of `texts`, unless they are those of the last call. */
+export function setChildren(parent, texts, create) {
+  if (JSON.stringify(parent.texts) === JSON.stringify(texts)) return;
+  parent.texts = texts;
+  parent.replaceChildren(...texts.map(create));
+}
+
 /** The nodes of a sentence in which `names` and `calls(like.this)` are code. */
 export function withCode(text) {
   const parts = text.split(/`([\w.()=% ]+)`/);

@@ -1,6 +1,6 @@
 // The panel of drift: quantiles over time, a map, drift against lookups, and the rows that moved.
 
-import { absence, createChart, outline, stepMark } from "./chart.js";
+import { absence, createChart, outline, stepAxis, stepMark } from "./chart.js";
 import { box, chooser, section } from "./dom.js";
 import { counted, finite, percent, rowHover } from "./format.js";
 import { records } from "./frame.js";
@@ -57,7 +57,7 @@ export function createDriftPanel(change) {
     );
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));
-    const xaxis = detail.steps < 8 ? { dtick: 1 } : {};
+    const xaxis = stepAxis(frame, detail.steps);
     await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis, shapes: stepMark(step) });
     const extremes = [...records(detail.hottest), ...records(detail.moved)];
     const points = [records(detail.sample), extremes].map(pointTrace);

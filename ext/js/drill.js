@@ -101,7 +101,7 @@ export function createDrill(change, kernel) {
     detail.node.hidden = row == null;
     const known = choice || row != null ? knownRows(table) : null;
     if (choice) drawChoice(state, known, aboutChoice?.rows && aboutChoice);
-    else setText(summary, "Or drag on the heatmap or the drift plot. Click any row for its detail.");
+    else setText(summary, `Or drag on the heatmap${table.dim ? " or the drift plot" : ""}. Click any row for its detail.`);
     if (row == null) return;
     const others = [aboutChoice?.rows, table.detail?.map].flatMap((columns) => records(columns));
     const line = known.get(row) ?? others.find((other) => other.row === row);

@@ -10,9 +10,13 @@ const FILTER_FROM = 8;
 
 const touchedShare = (table) => table.touched / (table.rows || 1);
 
+const changedShare = (table) => table.changed / table.rows;
+const hasLookups = (table) => table.lookups != null;
+
 const driftColumn = (title, key, help) => ({
   title,
   help,
+  when: (table) => table.dim,
   value: (table) => table[key],
   text: (table) => about(table.driftExact, measure(table[key])),
   alarm: (table) => typeof table[key] === "string",
@@ -21,9 +25,27 @@ const driftColumn = (title, key, help) => ({
 const TABLE_COLUMNS = [
   { title: "Table", words: true, text: (table) => table.name, tip: (table) => table.fullName },
   { title: "Rows", value: (table) => table.rows, text: (table) => whole(table.rows) },
-  { title: "Dim", value: (table) => table.dim, text: (table) => whole(table.dim) },
+  { title: "Dim", when: (table) => table.dim, value: (table) => table.dim, text: (table) => whole(table.dim) },
+  {
+    title: "Changed",
+    help: "The share of rows that differ between the two checkpoints",
+    when: (table) => table.changed != null,
+    value: changedShare,
+    bar: changedShare,
+    text: (table) => percent(changedShare(table)),
+    tip: (table) => `${whole(table.changed)} rows`,
+  },
+  {
+    title: "Not finite",
+    help: "Rows with NaN or infinite values in the later checkpoint",
+    when: (table) => table.broken,
+    alarm: (table) => table.broken,
+    value: (table) => table.broken,
+    text: (table) => whole(table.broken),
+  },
   {
     title: "Touched",
+    when: hasLookups,
     help: "The share of rows looked up at least once",
     value: touchedShare,
     bar: touchedShare,
@@ -33,6 +55,7 @@ const TABLE_COLUMNS = [
   },
   {
     title: "Lookups",
+    when: hasLookups,
     help: "In training and evaluation, without padding",
     value: (table) => table.lookups,
     text: (table) => about(table.complete, whole(table.lookups)),
@@ -47,12 +70,13 @@ const TABLE_COLUMNS = [
   },
   {
     title: "Skew (top 1%)",
+    when: hasLookups,
     help: "The share of lookups that the hottest 1% of touched rows take",
     value: (table) => table.skew,
     bar: (table) => table.skew,
     text: (table) => about(table.exact, percent(table.skew)),
   },
-  driftColumn("Median drift", "drift", "L2 distance from the start, over the touched rows"),
+  driftColumn("Median drift", "drift", "L2 distance from the start, over the touched or changed rows"),
   driftColumn("Max drift", "driftMax", "The largest L2 distance of a row from its start"),
 ];
 

@@ -22,6 +22,7 @@ export const ROW_COLUMNS = [
   {
     title: "Drift",
     help: "L2 distance from the row's value when tracking began",
+    when: (line) => "drift" in line,
     value: (line) => line.drift,
     text: (line) => late(line.driftFrom, measure(line.drift)),
     tip: (line) => since(line.driftFrom),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from recviz.count._features import sample_size
 from recviz.count._table import Shape
 from recviz.model import Table, world
 
@@ -32,8 +33,11 @@ class Budget:
         # A longer queue would only hide for longer that counting cannot keep up.
         self.buffer_bytes = min(limit // 16, 64 << 20)
         self.direct_rows = min(limit // 8 // 4 // len(tables), 1 << 22)
+        # Of an id and its row, in a table that remaps ids. One takes about 50 bytes.
+        self.most_pairs = min(max(limit // 64 // 50 // len(tables), 1024), 1 << 17)
         # For counts and starting values. The eighth left out is for the buffer and the samples.
-        fixed = _FIXED_BYTES * len(tables) + _WATCH_BYTES * watched
+        fixed = (_FIXED_BYTES + 24 * sample_size(limit, len(tables))) * len(tables)
+        fixed += _WATCH_BYTES * watched
         self.room = max(limit - limit // 8 - fixed, limit // 2)
 
     def shape(self, table: Table, watched: np.ndarray) -> Shape:

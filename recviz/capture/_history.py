@@ -69,6 +69,10 @@ class History:
             older = enumerate(kept[:half])
             kept[:half] = [own for at, own in older if at % 2 == 0 or own[0] in self._evidence]
 
+    @property
+    def last_point(self) -> DriftPoint | None:
+        return self._checkpoints[-1][1] if self._checkpoints else None
+
     def points(self, latest: DriftPoint | None) -> tuple[DriftPoint, ...]:
         points = [point for _, point, _ in self._checkpoints if point is not None]
         if latest is None:

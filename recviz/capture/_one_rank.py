@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from recviz.count._health import Health
 from recviz.count._summary import RankState, RowLines, Summary, TableSummary, TableTotals, Vectors
 from recviz.run._record import Record
 
@@ -20,7 +21,7 @@ def _has_all_columns(table: TableTotals) -> bool:
 
 def _without_drift(lines: RowLines) -> RowLines:
     nowhere = np.zeros_like(lines.measured)
-    return replace(lines, measured=nowhere, typical=nowhere)
+    return replace(lines, measured=nowhere, typical=nowhere, norm=np.full(len(lines), -1.0))
 
 
 def _totals_alone(table: _Table) -> _Table:
@@ -32,10 +33,12 @@ def _summary_alone(table: TableSummary) -> TableSummary:
     table, history = _totals_alone(table), table.row_history
     if _has_all_columns(table):
         points = (replace(point, exact=point.exact and table.complete) for point in table.drift)
-        return replace(table, drift=tuple(points))
+        health = table.health if table.complete else table.health.as_estimates()
+        return replace(table, drift=tuple(points), health=health)
     return replace(
         table,
         drift=(),
+        health=Health.none(),
         lines=_without_drift(table.lines),
         row_history=replace(history, measured=np.zeros_like(history.measured)),
         vectors=Vectors.none(table.dim),

@@ -177,6 +177,9 @@ class Recorder:
                     self._between_calls()
                 self.version += 1
 
+    def note(self, text: str) -> None:
+        self._notes.add(text, quiet=True)
+
     def lost(self, source: Source | None, error: Exception) -> None:
         if (state := self._state) is not None:
             state.lose(source.tables if source else (), error)

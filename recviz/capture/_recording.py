@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from recviz._names import listing, resolve
+from recviz.capture._metrics import metrics
 from recviz.capture._neighbours import cosines, nearest
 from recviz.capture._one_rank import lines_alone, summary_alone, table_alone
 from recviz.capture._recorder import Recorder
@@ -50,6 +51,15 @@ class Recording(Recorder):
         with state.counted():
             summary = self._summary(state, self._read_now(state, chosen), self._clock.steps)
         return self._for_users(summary)
+
+    def metrics(self) -> dict[str, float]:
+        """It reads no weights, and waits for no device."""
+        state = self._state
+        if state is None:
+            tables = self.part().summary.tables
+            return metrics([(t, t.drift[-1] if t.drift else None, t.health.points) for t in tables])
+        with state.counted(wait=False):
+            return metrics([tracked.latest() for tracked in state.tables])
 
     def _take_stock(self, state: State) -> None:
         with self._lock:
@@ -274,8 +284,8 @@ def _model_notes(state: State, labels: Collection[str]) -> Iterator[str]:
 def _with_known_drift(table: TableSummary, lines: RowLines) -> tuple[TableSummary, RowLines]:
     """All of a table's rows, with the drift of those that its summary has."""
     at, columns = np.searchsorted(lines.row, table.lines.row), {}
-    for name in ("drift", "drift_from", "measured", "typical", "raw_id"):
-        columns[name] = getattr(lines, name).copy()
+    for name in ("drift", "drift_from", "measured", "typical", "raw_id", "norm"):
+        columns[name] = getattr(lines, name).astype(getattr(table.lines, name).dtype)
         columns[name][at] = getattr(table.lines, name)
     return table, replace(lines, **columns)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from recviz.capture._table_starts import TableStarts
 from recviz.count._batches import Layout
-from recviz.count._features import Features, Fed
+from recviz.count._features import Features, Fed, sample_size
 from recviz.count._summary import FeatureSummary
-from recviz.model import Source, Table
+from recviz.model import Source, Table, world
 from recviz.model._adapters._torch import PlainSource
 
 # With a call's layout, the tables that want to see its ids, each with its key's position.
@@ -35,7 +35,9 @@ def _padding(source: Source, table: Table, first_row: int) -> int:
 
 
 class Routing:
-    def __init__(self, sources: Sequence[Source], starts: Sequence[TableStarts]) -> None:
+    def __init__(
+        self, sources: Sequence[Source], starts: Sequence[TableStarts], memory: int
+    ) -> None:
         self.entrances = {source: Entrance() for source in sources}
         self.index = {own.table: index for index, own in enumerate(starts)}
         self._starts = starts
@@ -56,7 +58,7 @@ class Routing:
             for name, tables in source.features().items()
         }
         self._feature_index = {key: index for index, key in enumerate(fed)}
-        self.features = Features(list(fed.values()))
+        self.features = Features(list(fed.values()), sample_size(memory, len(fed), world()[1]))
 
     def route(self, source: Source, keys: tuple[str, ...]) -> Routed:
         routes, routed = source.routes(keys), self.entrances[source].routed

@@ -19,14 +19,7 @@ from recviz.capture._routing import Routed, Routing
 from recviz.capture._starts import Starts
 from recviz.capture._table_starts import TableStarts, read_together, stored_bytes
 from recviz.capture._tracked import Choice, Seen, TrackedTable, row_bytes
-from recviz.count._batches import (
-    EVALUATING,
-    SAMPLED,
-    SEARCH_PERIOD,
-    SEARCHED,
-    Batches,
-    Pass,
-)
+from recviz.count._batches import EVALUATING, Batches, Pass, search_flags
 from recviz.count._counter import Counter
 from recviz.count._summary import FeatureSummary, Labels, TableSummary
 from recviz.model import Call, Found, Notes, Source, Table, Unseen, bookkeeping, world
@@ -34,8 +27,6 @@ from recviz.model._passes import Passes
 from recviz.model._tensors import as_array
 from recviz.model._transfer import Transfer, follow
 
-# Every batch of a source is searched for repeated bags until it has had this many ids.
-_SEARCH_ALL_IDS = 1 << 20
 # Seconds until the worker looks again at calls that wait for their backward pass.
 _RETRY = 0.02
 # Copying this many rows takes about as long as a step can be expected to wait.
@@ -88,8 +79,14 @@ class State:
         self._starts = Starts(
             starts, self._counter, budget.room, budget.left_by_counts() // max(by_row, 1)
         )
+        self._routing = Routing(found.sources, starts, memory)
         self._all = [
-            TrackedTable(counts, own, labels.get(own.table.name), fields.get(own.table), self.rank)
+            TrackedTable(
+                *(counts, own, self._routing.features, labels.get(own.table.name)),
+                fields=fields.get(own.table),
+                rank=self.rank,
+                most_pairs=budget.most_pairs,
+            )
             for counts, own in zip(self._counter.tables, starts, strict=True)
         ]
         # Hidden tables join at their first lookup. If all are, the largest stands in until then.
@@ -106,7 +103,6 @@ class State:
                 tracked.complete = False
                 alike = listing(table.name for table in tables if table.miscounted == reason)
                 self.notes.add(f"The counts of {alike} are too low: {reason}.")
-        self._routing = Routing(found.sources, starts)
         self._index, self._entrances = self._routing.index, self._routing.entrances
         self._buffer = IdBuffer(budget.buffer_bytes)
         # In `appended` ids: how far counting has come, and when the worker is next woken.
@@ -134,12 +130,8 @@ class State:
         if not (source.counts_rows or source.describes_features) or ids.is_meta:
             return
         layout, starts = entrance.routed.get(call.keys) or self._route(source, call.keys)
-        flags = 0 if call.training else EVALUATING
-        if entrance.ids < _SEARCH_ALL_IDS:
-            flags |= SEARCHED
-            entrance.ids += ids.numel()
-        elif entrance.calls % SEARCH_PERIOD == 0:
-            flags |= SEARCHED | SAMPLED
+        flags = search_flags(entrance.ids, entrance.calls) | (0 if call.training else EVALUATING)
+        entrance.ids += ids.numel()
         entrance.calls += 1
         before = buffer.appended
         buffer.append(layout, call, now, flags)
@@ -279,7 +271,7 @@ class State:
         with self.counting:
             self._buffer.queue.clear()
             for tracked in self._all:
-                tracked.starts.forget()
+                tracked.close()
 
     def _flush(self, wait: bool) -> bool:
         """Returns whether it stopped at calls that wait for their backward pass."""

@@ -8,14 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recviz.capture._health import HealthWatch, Reading
 from recviz.capture._history import History, entries
-from recviz.capture._measures import count_non_finite, distances, effective_rank_share, point_of
+from recviz.capture._measures import count_non_finite, distances, point_of
+from recviz.capture._metrics import Latest
 from recviz.capture._signs import Sight, SignWatch
 from recviz.capture._table_starts import BLOCK, TableStarts, floats
 from recviz.count import _histogram
 from recviz.count._estimates import estimates, weights_of
+from recviz.count._features import Features
 from recviz.count._fields import FIELD_ROWS, FieldCounts, with_rows
 from recviz.count._hashing import in_sample
+from recviz.count._health import norms
+from recviz.count._pairs import PairCounts
 from recviz.count._summary import (
     FOLLOWED,
     HEAVY,
@@ -23,6 +28,7 @@ from recviz.count._summary import (
     TYPICAL,
     UNTOUCHED,
     Field,
+    IdPairs,
     Labels,
     RowLines,
     ShardLoad,
@@ -33,6 +39,7 @@ from recviz.count._summary import (
     Vectors,
 )
 from recviz.count._table import TableCounts, distinct
+from recviz.count._timeline import Traffic
 from recviz.model import Table, Unreadable
 from recviz.model._transfer import Transfer
 
@@ -71,11 +78,15 @@ class _Progress(NamedTuple):
     """How far a table's counting had come."""
 
     lines: RowLines
-    # -1 where that is an estimate.
+    # It is an estimate if there are `halvings`.
     touched: int
     halvings: int
     sample_halvings: int
     sample_size: int
+
+    @property
+    def surely_touched(self) -> int:
+        return -1 if self.halvings else self.touched
 
 
 def row_bytes(table: Table) -> int:
@@ -95,15 +106,22 @@ class TrackedTable:
         self,
         counts: TableCounts,
         starts: TableStarts,
+        features: Features,
         labels: Labels | None,
         fields: Mapping[str, int] | None,
         rank: tuple[int, int],
+        most_pairs: int,
     ) -> None:
         """`rank` is this process's, and the number of ranks."""
         self.table, self.counts, self.starts = starts.table, counts, starts
         self.complete = True
         self._labels, (self._rank, self._ranks) = labels, rank
         self._history = History(several_ranks=self._ranks > 1)
+        self._features, self._health = features, HealthWatch()
+        self._pairs: PairCounts | None = None
+        if self.table.remapping is not None:
+            self._pairs = PairCounts(most_pairs)
+            self.table.remapping.on_pairs = self._pairs.add
         held = self.table.held
         spaced = min(held, _UNTOUCHED_ROWS)
         self._spaced = np.arange(spaced) * (held - 1) // max(spaced - 1, 1)
@@ -116,6 +134,10 @@ class TrackedTable:
         # Rows that every reading has.
         self._regulars = np.append(self._spaced, rows[(rows >= 0) & (rows < held)])
         self._unsettled: tuple[Seen, _Progress, int] | None = None
+
+    def close(self) -> None:
+        self.starts.forget()
+        self._health = HealthWatch()
 
     @property
     def drift_halvings(self) -> int:
@@ -134,6 +156,7 @@ class TrackedTable:
         self.settle()
         if not self._signs.has_moved:
             self.starts.begin_again()
+            self._health = HealthWatch()
             self._spaced_start, self._signs = None, SignWatch(self.table, self._ranks > 1)
             return True
         return False
@@ -153,6 +176,10 @@ class TrackedTable:
             *(touched, self.complete, counts.store.halvings),
         )
 
+    def latest(self) -> Latest:
+        """A checkpoint that the worker has yet to make sense of is not waited for."""
+        return self.totals(), self._history.last_point, self._health.last_points
+
     def _with_drift(self, lines: RowLines, now: np.ndarray | None, halvings: int) -> RowLines:
         """Rows `in_sample` at `halvings` are typical."""
         if now is None:
@@ -169,7 +196,23 @@ class TrackedTable:
             # Whatever such a row started from, its distance from that is not finite.
             broken = ~held & ~np.isfinite(now).all(axis=1) & self.table.stores(rows)
             drift[broken], held = np.nan, held | broken
+        lines = replace(lines, norm=np.where(self.table.stores(rows), norms(now), -1))
         return replace(lines, drift=drift, drift_from=drift_from, measured=held, typical=typical)
+
+    def _reading(
+        self, seen: Seen, counted: _Progress, lines: RowLines, now: np.ndarray, steps: int
+    ) -> Reading:
+        rows, touched = seen.choice.rows, counted.touched
+        in_use, sampled = lines.lookups > 0, in_sample(rows, counted.sample_halvings)
+        if seen.traits.read_directly and not touched:  # All its rows are in use.
+            in_use, sampled, touched = ~in_use, np.isin(rows, self._spaced), self.table.held
+        return Reading(steps - 1, lines, now, in_use & self.table.stores(rows), sampled, touched)
+
+    def _traffic(self) -> Traffic:
+        traffic = self._features.traffic(self.table.name)
+        if not traffic.is_raw:
+            traffic.sample["first_step"] = self.counts.first_steps(traffic.sample["id"])
+        return traffic
 
     def _sight(self, seen: Seen, lines: RowLines, now: np.ndarray) -> Sight:
         spaced = np.searchsorted(seen.choice.rows, self._spaced)
@@ -198,11 +241,9 @@ class TrackedTable:
         return with_rows(fields, both, weights)
 
     def _progress(self, rows: np.ndarray) -> _Progress:
-        counts = self.counts
-        touched = -1 if counts.store.halvings else counts.touched
-        sample = counts.row_sample
+        counts, sample = self.counts, self.counts.row_sample
         return _Progress(
-            counts.lines(rows), touched, counts.store.halvings, sample.halvings, sample.size
+            counts.lines(rows), counts.touched, counts.store.halvings, sample.halvings, sample.size
         )
 
     def _measure(self, seen: Seen, counted: _Progress) -> tuple[RowLines, np.ndarray | None, int]:
@@ -240,6 +281,7 @@ class TrackedTable:
         (lines, now, _), rows = self._measure(seen, counted), seen.choice.rows
         if now is not None:
             self._signs.checkpoint(self._sight(seen, lines, now), steps - 1)
+            self._health.checkpoint(self._reading(seen, counted, lines, now, steps))
         halvings = counted.sample_halvings
         halvings += (max(counted.sample_size - 1, 0) // _TYPICAL_ROWS).bit_length()
         groups = {
@@ -261,7 +303,8 @@ class TrackedTable:
         # Nothing is known of the lookups of a row outside the sample.
         known = in_sample(self._spaced, counted.halvings)
         kept[-len(spaced) :] = (spaced["lookups"] == 0) & known
-        self._history.add(steps - 1, point_of(lines, steps, counted.touched), made.compress(kept))
+        point = point_of(lines, steps, counted.surely_touched)
+        self._history.add(steps - 1, point, made.compress(kept))
 
     def summary(self, seen: Seen, steps: int) -> TableSummary:
         self.settle()
@@ -276,11 +319,13 @@ class TrackedTable:
         # Rows that were read to see if they move without lookups would only be noise.
         listed = in_sample(seen.choice.rows, counted.sample_halvings)
         stored = self.table.stores(seen.choice.rows)
-        sample = listed & touched & stored
         listed[np.searchsorted(seen.choice.rows, seen.choice.heavy)] = listed[followed] = True
         own = lines[np.flatnonzero(touched & listed)]
         estimated = estimates(totals, own, _histogram.groups(counts.reached), counts.untrained)
         in_use = stored & (touched & listed | seen.traits.read_directly)
+        health = self._health.health(
+            self._reading(seen, counted, lines, now, steps) if now is not None and steps else None
+        )
         return TableSummary(
             **vars(totals),
             **estimated,
@@ -295,7 +340,7 @@ class TrackedTable:
             trainable=seen.trainable,
             overflow_lookups=overflow,
             non_finite_rows=count_non_finite(lines, now, in_use),
-            effective_rank_share=None if now is None else effective_rank_share(now[sample]),
+            effective_rank_share=health.rank_share(now.shape[1]) if now is not None else None,
             heat=counts.heat_until(steps),
             lookup_sample=counts.sampled_lookups(),
             reuse_trace=counts.reuse_trace.trace(),
@@ -305,8 +350,11 @@ class TrackedTable:
             vectors=self._vectors(seen.choice, now),
             lines=own,
             drift_halvings=halvings,
-            drift=self._history.points(point_of(own, steps, counted.touched)),
+            drift=self._history.points(point_of(own, steps, counted.surely_touched)),
             labels=self.labels_for(lines.row, lines.raw_id),
+            traffic=self._traffic(),
+            health=health,
+            pairs=self._pairs.pairs() if self._pairs and self.table.is_remapped else IdPairs.none(),
         )
 
     def summary_of_counts(self, steps: int) -> TableSummary:
@@ -348,7 +396,8 @@ class TrackedTable:
             non_finite = max(non_finite, summary.non_finite_rows)
         labels = self.labels_for(lines.row, lines.raw_id)
         exacter = replace(summary, drift=drift, drift_halvings=halvings, non_finite_rows=non_finite)
-        return replace(exacter, signs=signs, labels=labels), lines
+        health = summary.health.with_norms(lines.norm, lines.lookups)
+        return replace(exacter, signs=signs, labels=labels, health=health), lines
 
     def for_other_ranks(self, lines: RowLines) -> RowLines:
         """With the drift of the rows that are stored here, and that others may have looked up."""
@@ -368,8 +417,9 @@ class TrackedTable:
     def measured(self, lines: RowLines, blocks: Iterable[Values]) -> tuple[RowLines, int]:
         """With the drift of their `values`, and how many are not finite. Nor does this need it."""
         non_finite, halvings = 0, self.drift_halvings
-        names = ("drift", "drift_from", "measured", "typical")
-        lines = replace(lines, **{name: getattr(lines, name).copy() for name in names})
+        names = ("drift", "drift_from", "measured", "typical", "norm")
+        copies = {name: getattr(lines, name).copy() for name in names}
+        lines = replace(lines, **copies | {"norm": lines.norm.astype(np.float64)})
         for span, values, transfer in blocks:
             transfer.wait()
             now = None if values is None else floats(values)

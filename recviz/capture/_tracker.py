@@ -150,6 +150,15 @@ class Tracker:
         schema = {"row": pl.Int64, "label": pl.String, "similarity": pl.Float64}
         return pl.DataFrame(self._recording.neighbours(table, row, k), schema=schema)
 
+    def metrics(self) -> dict[str, float]:
+        """A flat dict for TensorBoard, W&B or MLflow, cheap enough for every step.
+
+        Its names are `<table>/<measure>`. `lookups`, `touched`, `touched_share` and `out_of_range`
+        are so far. Drift and health are from the last checkpoint, and absent before the first.
+        With several ranks, they are this rank's.
+        """
+        return self._recording.metrics()
+
     def step(self) -> None:
         """End the current step. After the first call, nothing else ends one."""
         self._recording.step()

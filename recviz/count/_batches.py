@@ -13,6 +13,15 @@ import numpy as np
 # `SEARCH_PERIOD` calls in that. A prime keeps clear of the loop's own periods.
 EVALUATING, SEARCHED, SAMPLED = 1, 2, 4
 SEARCH_PERIOD = 17
+# Every batch of a source is searched until it has had this many ids.
+_SEARCH_ALL_IDS = 1 << 20
+
+
+def search_flags(ids: int, calls: int) -> int:
+    """For a call that comes after so many of its source's."""
+    if ids < _SEARCH_ALL_IDS:
+        return SEARCHED
+    return 0 if calls % SEARCH_PERIOD else SEARCHED | SAMPLED
 
 
 class Pass:

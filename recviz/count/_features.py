@@ -12,6 +12,7 @@ import numpy as np
 from recviz.count._batches import SAMPLED, SEARCH_PERIOD, SEARCHED, Batches, Layout, Pass
 from recviz.count._hashing import mix
 from recviz.count._summary import FeatureSummary, Strays
+from recviz.count._timeline import Timeline, Traffic
 
 # Above this many (feature, value) cells, sorting is cheaper than a dense histogram.
 _DENSE_CELLS = 1 << 16
@@ -100,6 +101,13 @@ def _distinct_bags(
     return _run_sums(np.diff(ranked, prepend=-1) != 0, strides)
 
 
+def sample_size(memory: int, features: int, ranks: int = 1) -> int:
+    """How many of a feature's lookups its timeline may keep, at 24 bytes each."""
+    features = max(features, 1)
+    size = min(memory // 512 // features, max((1 << 20) // features, 1 << 14), 1 << 17)
+    return max(size // ranks, min(size, 2048), 1024)
+
+
 def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
     total: Counter[int] = Counter()
     for histogram in histograms:
@@ -109,7 +117,8 @@ def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
 
 class Fed(NamedTuple):
     name: str
-    # The rows of each table that it feeds; None if its ids are yet to be mapped to rows.
+    # The rows of each table that it feeds; None if its ids are yet to be mapped to rows, and 0 if
+    # any id is in range.
     tables: Mapping[str, int | None]
     takes_variable_batch: bool
 
@@ -117,8 +126,13 @@ class Fed(NamedTuple):
 class Features:
     """Each use of a feature has a slot. Uses differ in their ids' axes, or their turn in a step."""
 
-    def __init__(self, fed: Sequence[Fed]) -> None:
-        self._fed = fed
+    def __init__(self, fed: Sequence[Fed], sample_size: int) -> None:
+        """`sample_size` is the most lookups that a feature's timeline keeps."""
+        self._fed, self._timeline = fed, Timeline(len(fed), sample_size)
+        self._feeding: dict[str, list[int]] = {}
+        for at, feature in enumerate(fed):
+            for table in feature.tables:
+                self._feeding.setdefault(table, []).append(at)
         limits = (filter(None, feature.tables.values()) for feature in fed)
         self._limits = np.array([min(rows, default=_NO_LIMIT) for rows in limits], np.uint64)
         self._strays: list[dict[str, Strays]] = [{} for _ in fed]
@@ -169,11 +183,16 @@ class Features:
         _tally(self._strides, feature, stride)
         even = (batches.first_bag[keys] < 0) & (batches.padding[keys] < 0)
         _tally(self._lengths, feature[even], (sizes // stride.clip(min=1))[even], stride[even])
+        empty = np.where(sizes, 0, stride)
         if not even.all():
             real, lengths = _real(batches, keys[~even])
             _tally(self._lengths, feature[~even].repeat(stride[~even]), lengths)
             if not isinstance(real, slice):
                 sizes[~even] = _run_sums(lengths, stride[~even])
+            if not lengths.all():
+                empty[~even] = _run_sums(lengths == 0, stride[~even])
+        in_window = np.stack([sizes, stride, empty, np.ones_like(sizes)], axis=1)
+        self._timeline.add(batches, keys, self._owners[feature], in_window)
         sums = np.zeros((len(keys), len(_SUMS)), np.int64)
         sums[:, 0], sums[:, 1] = np.maximum(batches.examples[keys], stride), sizes > 0
         if (searched := flags & SEARCHED > 0).any():
@@ -196,12 +215,17 @@ class Features:
         for key, feature in zip(keys[odd].tolist(), features[odd].tolist(), strict=True):
             own = batches.ids[batches.start[key] : batches.stop[key]]
             for table, rows in self._fed[feature].tables.items():
-                if rows is not None and len(outside := own[(own < 0) | (own >= rows)]):
+                if rows and len(outside := own[(own < 0) | (own >= rows)]):
                     known = self._strays[feature].get(table, Strays(table, 0, ()))
                     examples = tuple(dict.fromkeys([*known.examples, *outside[:100].tolist()]))
                     self._strays[feature][table] = Strays(
                         table, known.count + len(outside), examples[:_STRAY_EXAMPLES]
                     )
+
+    def traffic(self, table: str) -> Traffic:
+        own = self._feeding.get(table, [])
+        is_raw = any(self._fed[at].tables[table] is None for at in own)
+        return self._timeline.traffic([(at, self._fed[at].name) for at in own], is_raw)
 
     def summaries(self, rank: int) -> list[FeatureSummary]:
         slots: list[list[int]] = [[] for _ in self._fed]

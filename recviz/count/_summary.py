@@ -7,11 +7,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Literal
 
 import numpy as np
 
 from recviz._names import resolve
 from recviz.count._hashing import in_sample
+from recviz.count._health import Health
+from recviz.count._timeline import Traffic
 
 # The kinds of rows in a RowHistory: a uniform sample of the touched rows, the hottest and the
 # user's own choice, and a few rows that were never looked up.
@@ -29,6 +32,16 @@ _HEAT_SIDE = 128
 def heat_shift(extent: int) -> int:
     """log2 of the width of a heatmap's cells, over `extent` rows or steps."""
     return (max(extent - 1, 0) // _HEAT_SIDE).bit_length()
+
+
+def heat_of(
+    step: np.ndarray, row: np.ndarray, lookups: object, steps: int, rows: int
+) -> np.ndarray:
+    """A TableSummary's `heat`, from lookups by step and row."""
+    across, down = heat_shift(steps), heat_shift(rows)
+    heat = np.zeros((((steps - 1) >> across) + 1, (max(rows - 1, 0) >> down) + 1), np.int64)
+    np.add.at(heat, (step >> across, row >> down), np.asarray(lookups))
+    return heat
 
 
 def least(values: np.ndarray, most: int | None) -> np.ndarray:
@@ -91,6 +104,8 @@ class RowLines:
     trained: np.ndarray
     # Where ids are remapped to rows, the id that has the row now.
     raw_id: np.ndarray
+    # -1 where the row was not read.
+    norm: np.ndarray
 
     @property
     def lookups(self) -> np.ndarray:
@@ -173,6 +188,10 @@ class RowHistory:
     # TYPICAL rows are those `in_sample` at this many, counted from their shard's first row.
     halvings: np.ndarray
 
+    @classmethod
+    def none(cls) -> RowHistory:
+        return cls(*(np.zeros(0, kind) for kind in ("i4", "i1", "i8", "i8", "i4", "f8", "?", "i1")))
+
 
 @dataclass(frozen=True)
 class Vectors:
@@ -210,6 +229,24 @@ def drift_point(step: int, sample: np.ndarray, known: np.ndarray, exact: bool) -
         quantiles.append(low if low == high else low + (high - low) * part)
     p50, p90, p99 = quantiles
     return DriftPoint(step, p50, p90, p99, float(known.max()), exact)
+
+
+@dataclass(frozen=True)
+class IdPairs:
+    """Where ids are remapped: each id that came to a row `in_sample` at `halvings`, and how often.
+
+    Ids that there was no room for have no entry, but their lookups have one with NO_ID.
+    """
+
+    raw_id: np.ndarray
+    row: np.ndarray
+    lookups: np.ndarray
+    halvings: int
+
+    @classmethod
+    def none(cls) -> IdPairs:
+        nothing = np.zeros(0, np.int64)
+        return cls(nothing, nothing, nothing, 0)
 
 
 @dataclass(frozen=True)
@@ -261,6 +298,8 @@ class Traits:
     optimizer: str = ""
     momentum: bool = False
     weight_decay: bool = False
+    # In a profile, what the log's ids are: "int", "uint", or "text", which the labels then hold.
+    id_type: str = ""
 
 
 @dataclass(frozen=True)
@@ -346,6 +385,9 @@ class TableSummary(TableTotals):
     drift_halvings: int
     drift: tuple[DriftPoint, ...]
     labels: Labels | None
+    traffic: Traffic
+    health: Health
+    pairs: IdPairs
     # Whether it is not `complete` only because its ranks last wrote a few steps apart.
     ranks_apart: bool = False
     heat_is_sampled: bool = False
@@ -418,6 +460,28 @@ class RankState:
 
 
 @dataclass(frozen=True)
+class Calendar:
+    """`times[i]` is that of the first line of `steps[i]`. The last step is the run's end."""
+
+    steps: list[int]
+    times: list[float]
+    # Whether they are seconds since 1970, or just numbers.
+    are_dates: bool
+
+    def at(self, steps: np.ndarray | int) -> np.ndarray:
+        """When these steps begin."""
+        return np.asarray(np.interp(steps, self.steps, self.times))
+
+    def text(self, step: int) -> str:
+        """No finer than tells the timeline's windows apart."""
+        when, span = float(self.at(step)), self.times[-1] - self.times[0]
+        if not self.are_dates:
+            return f"{when:,.{0 if span >= 100 else 3}f}"
+        unit: Literal["D", "m", "s"] = "D" if span > 64 * 86400 else "m" if span > 3600 else "s"
+        return str(np.datetime_as_string(np.datetime64(int(when), "s"), unit)).replace("T", " ")
+
+
+@dataclass(frozen=True)
 class Summary:
     steps: int
     # Every table, as it is now.
@@ -433,6 +497,8 @@ class Summary:
     muted: tuple[str, ...] = ()
     # The Unix time of the latest step, or with none, of attaching. Older stored runs have none.
     time: float | None = None
+    # In a profile that follows a column of times, some steps with the time of their first line.
+    calendar: Calendar | None = None
 
     def index(self, name: str) -> int:
         """The place in `tables` of the one that a user means."""

@@ -203,10 +203,20 @@ class TableCounts(ctypes.Structure):
         never, no = np.full(len(rows), -1, np.int32), np.zeros(len(rows), bool)
         late = np.where(np.isin(rows, self._late), first, never) if len(self._late) else never
         rows, drift = rows + self.first_row, np.zeros(len(rows))
-        raw = np.broadcast_to(np.int64(NO_ID), len(rows))
+        raw, norm = (np.broadcast_to(none, len(rows)) for none in (np.int64(NO_ID), np.float32(-1)))
         return RowLines(
-            rows, count, evaluated, first, last, drift, late, never, no, no, trained, raw
+            rows, count, evaluated, first, last, drift, late, never, no, no, trained, raw, norm
         )
+
+    def first_steps(self, rows: np.ndarray) -> np.ndarray:
+        """When each of these global rows was first looked up, or -1 if that is not known."""
+        rows = rows - self.first_row
+        inside = (rows >= 0) & (rows < self.shape.held)
+        slots = self.store.find(rows * inside)
+        known = inside & (slots >= 0) & ~np.isin(rows, self._late)
+        first = np.full(len(rows), -1, np.int32)
+        first[known] = self.store.records["first_step"][slots[known]]
+        return np.where(known & (first < 0), ~first, first)
 
     def heat_until(self, steps: int) -> np.ndarray:
         return self._merged_heat(steps) if steps else self.heat[:0].copy()

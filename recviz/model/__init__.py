@@ -12,9 +12,10 @@ from recviz.model._adapters._base import (
 )
 from recviz.model._guard import Notes, bookkeeping, warn, world
 from recviz.model._tensors import Unreadable, where
-from recviz.model._walk import Place, unwrap, walk
+from recviz.model._walk import WRAPPED, Place, unwrap, walk
 
 __all__ = [
+    "WRAPPED",
     "Call",
     "Found",
     "Notes",

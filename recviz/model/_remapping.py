@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ class Remapping:
     # Whether ids have turned out to differ from rows, and to share rows.
     is_active, is_shared = True, False
     is_readable = False
+    # Called with ids and their rows, if those are ever seen together.
+    on_pairs: Callable[[np.ndarray, np.ndarray], None] | None = None
 
     def read(self, rows: np.ndarray) -> Tensor:
         """The id of each local row, or NO_ID. It does not wait for a device."""
@@ -83,6 +86,8 @@ class Observed(Remapping):
                     transfer.wait()
                     real = (rows >= 0) & (rows < self._rows)
                     self._learn(ids[real], rows[real])
+                    if self.is_active and self.on_pairs:
+                        self.on_pairs(ids[real], rows[real])
             finally:
                 self._lock.release()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 # The attributes under which wrappers keep the real module. They leave no trace in table names.
-_WRAPPED = (
+WRAPPED = (
     "_dmp_wrapped_module",
     "_orig_mod",
     "_fsdp_wrapped_module",
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 def _layers(module: nn.Module) -> list[nn.Module]:
     parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-    for name in ("module",) if parallel else _WRAPPED:
+    for name in ("module",) if parallel else WRAPPED:
         if name in module._modules and (inner := module._modules[name]) is not None:
             return [module, *_layers(inner)]
     return [module]

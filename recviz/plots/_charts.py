@@ -27,7 +27,7 @@ QUANTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile"
 
 _FIELD_TICKS = 20
 _DRIFT_AXIS = {"title": {"text": "Drift (L2 distance)"}, "rangemode": "tozero"}
-_LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
+LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 
 
 def plain(text: str) -> str:
@@ -125,7 +125,7 @@ def _bands() -> Chart:
         for name, style in zip(QUANTILES.values(), styles, strict=True)
     ]
     layout = {"xaxis": _axis("Step"), "yaxis": _DRIFT_AXIS, "hovermode": "x unified"}
-    return {"data": traces, "layout": {**layout, "legend": _LEGEND}}
+    return {"data": traces, "layout": {**layout, "legend": LEGEND}}
 
 
 def band_data(points: Sequence[DriftPoint]) -> list[dict[str, Any]]:
@@ -163,7 +163,7 @@ def _scatter() -> Chart:
         )
     ]
     x_axis = _axis("Lookups of the row (log scale)", type="log", dtick=1)
-    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": _DRIFT_AXIS, "legend": _LEGEND}}
+    return {"data": traces, "layout": {"xaxis": x_axis, "yaxis": _DRIFT_AXIS, "legend": LEGEND}}
 
 
 def _histogram(title: str, things: str, series: dict[str, str]) -> Chart:
@@ -182,7 +182,7 @@ def _histogram(title: str, things: str, series: dict[str, str]) -> Chart:
         "xaxis": _axis(title, rangemode="tozero"),
         "yaxis": _axis(f"Share of {things}", tickformat=".0%"),
         "barmode": "overlay",
-        "legend": _LEGEND,
+        "legend": LEGEND,
     }
     return {"data": traces, "layout": layout}
 
@@ -192,7 +192,7 @@ def _per_rank(title: str, *traces: dict[str, Any]) -> Chart:
         "xaxis": _axis("Rank", showgrid=False, zeroline=False),
         "yaxis": _axis(title, rangemode="tozero"),
         "barmode": "overlay",
-        "legend": _LEGEND,
+        "legend": LEGEND,
     }
     return {"data": list(traces), "layout": layout}
 
@@ -288,6 +288,16 @@ def _history(title: str, colour: str, digits: str) -> Chart:
     return {"data": [trace], "layout": axes}
 
 
+def _turns() -> Chart:
+    """Changed rows, as `_scatter` has touched ones."""
+    chart = _scatter()
+    hover = "%{text}<br>Cosine: %{x:.3f}<br>Drift: %{y:.3~g}<extra></extra>"
+    for trace, name in zip(chart["data"], ("sampled rows", "most moved"), strict=True):
+        trace.update(name=name, hovertemplate=hover)
+    chart["layout"]["xaxis"] = _axis("Cosine between before and after (1 kept its direction)")
+    return chart
+
+
 CHARTS: dict[str, Chart] = {
     "cache": _cache(),
     "map": _map(),
@@ -301,6 +311,8 @@ CHARTS: dict[str, Chart] = {
         "Stride (bags per batch)", "batches", {"as run": BLUE, "if deduplicated": ORANGE}
     ),
     "lengths": _histogram("Bag length (ids per bag)", "bags", {"bags": GREEN}),
+    "distances": _histogram("Drift (L2 distance)", "changed rows", {"rows": BLUE}),
+    "turns": _turns(),
     "load": _load(),
     "spread": _per_rank("Stride", _SPREAD),
 }

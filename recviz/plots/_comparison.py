@@ -10,21 +10,24 @@ import polars as pl
 from plotly.subplots import make_subplots
 
 from recviz._names import short_names
-from recviz.plots._charts import BLUE, GREEN, ORANGE, plain
+from recviz.plots._charts import BLUE, GREEN, ORANGE, RED, plain
 from recviz.plots._plots import titled
 
 _MOST_LINES = 30
+_REMARK = {"showarrow": False, "xanchor": "left", "font_size": 11}
 # Rows of panels: (column of the frame, axis title, whether it is a share, its flag of exactness).
 _PANELS = (
     (
-        ("hot_overlap", "Overlap of the {hot:,} hottest rows", True, "exact"),
+        ("hot_overlap", "Overlap of the {hot:,} hottest", True, "exact"),
         ("coverage", "Rows touched", True, "exact"),
         ("drift_p50", "Median drift", False, "drift_exact"),
+        ("traffic_change", "Traffic that moved", True, "exact"),
     ),
     (
-        ("length_distance", "Distance between bag lengths", True, "exact"),
+        ("length_distance", "Distance in bag lengths", True, "exact"),
         ("empty_share", "Empty bags", True, "exact"),
         ("mean_length", "Mean bag length", False, "exact"),
+        ("mean_stride", "Mean stride", False, "exact"),
     ),
 )
 
@@ -47,8 +50,8 @@ def _panel(
         text = "%{customdata}%{x:.0%}"
         style = {"orientation": "h", "width": 0.55, "marker_color": GREEN, "showlegend": False}
         bars = _points(frame, column, flag, share)
-        texts = [None if x is None else text for x in bars["x"]]
-        return [go.Bar(**bars, **style, name=column, texttemplate=texts)]
+        texts = [text if x else None for x in bars["x"]]
+        return [go.Bar(**bars, **style, name=column, texttemplate=texts, constraintext="none")]
     sides = [_points(frame, column + end, flag, share) for end in ("", "_other")]
     link = go.Scatter(
         x=[x for pair in zip(*(side["x"] for side in sides), strict=True) for x in (*pair, None)],
@@ -74,42 +77,68 @@ def _panel(
     return [link, *dots]
 
 
+def _why_not(line: dict[str, Any], column: str, names: tuple[str, str]) -> str:
+    """What to write where a figure would be, so that it does not seem to be missing."""
+    ends = dict(zip(("", "_other"), names, strict=True))
+    if line["found_in"] != "both":
+        return ""
+    if column == "drift_p50":
+        for end, name in ends.items():
+            if not isfinite(line[f"drift_p99{end}"] or 0):
+                return f"NaN or infinite in {name}"
+    if line[column] is not None or f"{column}_other" in line:
+        return "0%" if line[column] == 0 and f"{column}_other" not in line else ""
+    if unread := [name for end, name in ends.items() if not line[f"lookups{end}"]]:
+        return "never read" if unread[1:] else f"not read in {unread[0]}"
+    return "" if line.get("rows_match", True) else "rows do not match"
+
+
 def figure(
     tables: pl.DataFrame, features: pl.DataFrame, hot: int, names: tuple[str, str]
 ) -> go.Figure:
     short = short_names(set(tables["table"]))
     frames = [
-        tables.sort("hot_overlap", maintain_order=True).head(_MOST_LINES),
-        features.sort("length_distance", descending=True, maintain_order=True).head(_MOST_LINES),
+        frame.sort("change", descending=True, maintain_order=True).head(_MOST_LINES)
+        for frame in (tables, features)
     ]
     heights = [30 * frame.height + 30 for frame in frames]
     gap = 80
     result = make_subplots(
-        2, 3, shared_yaxes=True, row_heights=heights, vertical_spacing=gap / (sum(heights) + gap)
+        2, 4, shared_yaxes=True, row_heights=heights, vertical_spacing=gap / (sum(heights) + gap)
     )
     only = {"both": "", "this": f" ({names[0]} only)", "other": f" ({names[1]} only)"}
+    remarks: list[dict[str, Any]] = []
     shared = set(features.filter(pl.col("feature").is_duplicated())["feature"])
     for row, (frame, panels) in enumerate(zip(frames, _PANELS, strict=True), start=1):
         for place, (column, title, share, flag) in enumerate(panels, start=1):
             result.add_traces(_panel(frame, column, flag, share, names), row, place)
             scale = {"range": [0, 1], "tickformat": ".0%"} if share else {"rangemode": "tozero"}
             result.update_xaxes(row=row, col=place, title_text=title.format(hot=hot), **scale)
+            for y, line in enumerate(frame.to_dicts()):
+                if text := _why_not(line, column, names):
+                    axis = "" if (number := 4 * row + place - 4) == 1 else number
+                    where = {"x": 0, "xref": f"x{axis} domain", "y": y, "yref": f"y{axis}"}
+                    remarks.append(
+                        _REMARK
+                        | where
+                        | {"text": plain(text), "font_color": None if text == "0%" else RED}
+                    )
         ticks = []
         for line in frame.to_dicts():
             name = line.get("feature", line["table"])
-            where = f" → {short.get(line['table'], line['table'])}" if row == 2 else ""
-            tick = short.get(name, name) + (where if name in shared else "")
+            feeds = f" → {short.get(line['table'], line['table'])}" if row == 2 else ""
+            tick = short.get(name, name) + (feeds if name in shared else "")
             ticks.append(plain(tick + only[line["found_in"]]) + "  ")
         ends = [frame.height - 0.3, -0.7]
         places = list(range(frame.height))
         result.update_yaxes(row=row, tickvals=places, ticktext=ticks, range=ends, zeroline=False)
         result.update_yaxes(row=row, col=1, title_text=("Table", "Feature")[row - 1])
-    result.update_layout(height=sum(heights) + gap + 180)
+    result.update_layout(height=sum(heights) + gap + 180, annotations=remarks)
     exact = tables["exact"].all() and tables["drift_exact"].all() and features["exact"].all()
     cut = max(tables.height, features.height) > _MOST_LINES
     return titled(
         result,
         f"Comparison of {names[0]} with {names[1]}",
-        f"The {_MOST_LINES} that differ most are shown." if cut else "",
+        f"The {_MOST_LINES} that differ most beyond chance are shown." if cut else "",
         "" if exact else "Hollow dots and ≈ mark estimates.",
     )

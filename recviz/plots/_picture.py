@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Sequence
 from functools import cache
 from textwrap import wrap
 from typing import Any
@@ -23,7 +24,7 @@ _STATIC = (
     "A static picture; the run may have gone on since. The live dashboard needs the kernel, "
     "and after a page reload returns when the running cell ends."
 )
-_MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS = 4, 8, 3, 4
+_MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS, _MOST_LINES = 4, 8, 3, 4, 30
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112
 INK, FAINT, _RULE, _BLANK = "#1f2933", "#66707c", "#ccd2d9", "#f1f3f5"
 # Device pixels per CSS pixel, for sharp text on dense screens. Positions are in CSS pixels.
@@ -162,10 +163,14 @@ def _table(image: Image.Image, y: int, table: TableSummary, name: str, steps: in
     for line, label in enumerate(table.labels_of(hot.row)):
         below = y + 32 + (line + 3) * _LINE
         _text(image, 44, below, _short(hot.lookups[line]), align="r")
-        _text(image, 52, below, clipped(_named(label, f"row {hot.row[line]}"), 33))
+        plain = (
+            f"id {hot.raw_id[line]}" if table.traits.id_type == "int" else f"row {hot.row[line]}"
+        )
+        _text(image, 52, below, clipped(_named(label, plain), 33))
     _heatmap(image, 298, y + 24, _views.grid_by_row(table), ranked=False)
     _heatmap(image, 520, y + 24, _views.grid_by_popularity(table), ranked=True)
-    _drift(image, 750, y + 24, table, steps)
+    if table.dim:
+        _drift(image, 750, y + 24, table, steps)
 
 
 def _feature_lines(summary: Summary, names: dict[str, str]) -> list[tuple[str, ...]]:
@@ -177,7 +182,7 @@ def _feature_lines(summary: Summary, names: dict[str, str]) -> list[tuple[str, .
         about, repeats = "" if line["duplication_exact"] else "~", line["duplication"]
         lines.append(
             (
-                clipped(_features.short_feature(line["feature"], names), 40),
+                _features.short_feature(line["feature"], names),
                 f"{line['mean_batch_size']:,.0f}",
                 f"{line['mean_stride']:,.0f}",
                 f"{about}{line['mean_stride'] / repeats:,.0f}" if repeats else "-",
@@ -203,6 +208,27 @@ def _finding_lines(summary: Summary) -> list[tuple[str, str]]:
     ]
     more = len(found) - _MOST_FINDINGS
     return [*lines, ("", f"{more:,} more in run.findings()")] if more > 0 else lines
+
+
+def grid_picture(title: str, grid: Sequence[Sequence[str]], notes: Sequence[str]) -> bytes:
+    """A header and lines of text, of which the first column has names."""
+    lines, more = grid[: _MOST_LINES + 1], len(grid) - 1 - _MOST_LINES
+    notes = [*notes[:_MOST_NOTES], *[f"{more:,} more are in tables()."] * (more > 0)]
+    size = WIDTH * _SCALE, (44 + (len(lines) + len(notes)) * _LINE) * _SCALE
+    image = Image.new("RGB", size, "white")
+    _text(image, 12, 10, title, size=1.25)
+    _grid(image, 32, lines)
+    for place, note in enumerate(notes, start=len(lines)):
+        _text(image, 12, 36 + place * _LINE, clipped(f"Note: {note}", 150), _charts.RED)
+    return _png(image)
+
+
+def _grid(image: Image.Image, y: int, lines: Sequence[Sequence[str]]) -> None:
+    for place, (name, *numbers) in enumerate(lines):
+        colour = INK if place else FAINT
+        _text(image, 12, y + place * _LINE, clipped(name, 40), colour)
+        for column, number in enumerate(numbers):
+            _text(image, 326 + column * 120, y + place * _LINE, number, colour, align="r")
 
 
 def picture(summary: Summary | None) -> bytes:
@@ -245,11 +271,7 @@ def picture(summary: Summary | None) -> bytes:
     for place, table in enumerate(tables):
         _table(image, top + place * _TABLE_HEIGHT, table, names[table.name], summary.steps)
     _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)
-    for place, (name, *numbers) in enumerate(features):
-        colour = INK if place else FAINT
-        _text(image, 12, y + 8 + place * _LINE, name, colour)
-        for column, number in enumerate(numbers):
-            _text(image, 326 + column * 120, y + 8 + place * _LINE, number, colour, align="r")
+    _grid(image, y + 8, features)
     for place, note in enumerate(notes, start=len(features)):
         _text(image, 12, y + 10 + place * _LINE, note, _charts.RED)
     return _png(image)

@@ -10,10 +10,14 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from recviz._names import listing, short_names
-from recviz.count._summary import Summary, TableSummary
-from recviz.plots import _bins, _charts
+from recviz.count._summary import TableSummary
+from recviz.plots import _bins, _charts, _grids
 from recviz.plots._charts import CHARTS, plain
+from recviz.plots._over_time import time_axis
 from recviz.run import _cache, _features, _movement, _views
+from recviz.run._record import Record
+from recviz.run._shifts import shifts
+from recviz.run._timeline import timelines
 
 _GRIDS = {
     "row": _views.grid_by_row,
@@ -35,12 +39,15 @@ def titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
 class Plots:
     """The figures of one Run. A figure's subtitle says when its numbers are estimates."""
 
-    def __init__(self, summary: Summary) -> None:
-        self._summary = summary
+    def __init__(self, record: Record) -> None:
+        self._record, self._summary = record, (summary := record.summary)
         self._short = short_names(table.name for table in summary.tables)
 
     def __repr__(self) -> str:
-        return "<recviz plots: heatmap(table), strides(), drift(), cache(table), map(table)>"
+        return (
+            "<recviz plots: heatmap(table), strides(), timeline(feature), drift(), health(table), "
+            "cache(table), map(table), sizing()>"
+        )
 
     def _one(self, table: str | None) -> TableSummary:
         if table is None and len(self._short) != 1:
@@ -77,6 +84,7 @@ class Plots:
             customdata=np.stack(hover, axis=-1),
             meta=["" if grid.exact else "≈"],
         )
+        figure.update_xaxes(time_axis(self._summary.calendar))
         if own.fields and order != "popularity":
             starts = [*(field.first_row for field in own.fields), own.rows]
             edges = range(len(starts)) if order == "field" else starts
@@ -135,6 +143,55 @@ class Plots:
             "Deduplicated strides come from a sample of the batches." if sampled else "",
         )
 
+    def timeline(self, feature: str | None = None) -> go.Figure:
+        """`Run.timeline` of one feature, with a dashed line at each shift.
+
+        `feature` may be left out if there is only one. Of several tables, it is the first's.
+        """
+        found = {
+            own.name: (table, own)
+            for table in reversed(self._summary.tables)
+            for own in timelines(table)
+        }
+        names = {name: _features.short_feature(name, self._short) for name in sorted(found)}
+        if not names:
+            return titled(go.Figure(), "Timeline", "None was recorded.")
+        meant = [name for name in names if feature in (None, name, names[name])]
+        if len(meant) != 1:
+            raise ValueError(f"Say which feature to draw: {listing(names.values())}.")
+        table, own = found[meant[0]]
+        figure = _grids.timeline_figure(
+            own, table.is_exact, (shift.step for shift in shifts(own.course))
+        )
+        return titled(
+            figure.update_xaxes(time_axis(self._summary.calendar)),
+            f"Timeline of {names[own.name]}",
+            "Divergence and the shares of lookups come from a sample." if own.is_sampled else "",
+        )
+
+    def health(self, table: str | None = None) -> go.Figure:
+        """`Run.health` of the hot and the rare rows, and their spectra at the last step."""
+        own = self._one(table)
+        return titled(
+            _grids.health_figure(own.health),
+            f"Health of {self._short[own.name]}",
+            "" if len(own.health.points) else "No weights were read.",
+            ""
+            if own.health.points["exact"].all()
+            else "Values marked ≈ come from a sample of rows.",
+        )
+
+    def sizing(self, table: str | None = None) -> go.Figure:
+        """For one table or all: the lookups that its hottest rows serve, and its rows over time."""
+        every = range(len(self._short)) if table is None else [self._summary.index(table)]
+        tables = {self._short[own[0].name]: own for own in map(self._record.rows, every)}
+        return titled(
+            _grids.sizing_figure(tables).update_xaxes(time_axis(self._summary.calendar), col=2),
+            "Sizing",
+            "Dots mark 90% and 99%.",
+            "" if all(own.is_exact for own, _ in tables.values()) else "≈ marks an estimate.",
+        )
+
     def drift(self, table: str | None = None) -> go.Figure:
         """Quantiles of drift against steps, over the rows looked up by then.
 
@@ -183,7 +240,7 @@ class Plots:
         present positions, with the rows as `customdata`.
         """
         own = self._one(table)
-        flat = _movement.row_map(own)
+        flat = _movement.row_map(own.vectors)
         labels = own.labels_of(flat.row)
         x, y = np.stack([flat.start, flat.now, flat.now * np.nan], axis=1).reshape(-1, 2).T
         figure = go.Figure(CHARTS["map"])

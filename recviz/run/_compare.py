@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
-from math import ceil
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
+from recviz._errors import RecvizWarning
 from recviz._names import suffixes
-from recviz.count._summary import RowLines, Summary, TableSummary, least
+from recviz.count._summary import Summary, TableSummary
 from recviz.run import _features, _views
+from recviz.run._overlap import OVERLAPS, aligned, beyond_chance, overlaps
 from recviz.run._record import Record
 
 if TYPE_CHECKING:
@@ -23,7 +25,6 @@ _TABLE_MEASURES = {
     **dict.fromkeys(("rows", "lookups"), pl.Int64),
     **dict.fromkeys(("lookups_per_step", "coverage", "skew", "drift_p50", "drift_p99"), pl.Float64),
 }
-_OVERLAPS = ("hot_overlap", "traffic_overlap", "unseen_share", "unseen_share_other")
 _FEATURE_MEASURES = {
     "lookups": pl.Int64,
     **dict.fromkeys(("mean_length", "empty_share", "mean_stride", "duplication"), pl.Float64),
@@ -37,9 +38,11 @@ class Comparison:
     `x - x_other`. `found_in` is "both", "this" or "other", and the side that is absent is null.
     """
 
-    def __init__(self, this: Record, other: Record, hot: int, tables: Mapping[str, str]) -> None:
+    def __init__(
+        self, this: Record, other: Record, hot: int, tables: Mapping[str, str], same_ids: bool
+    ) -> None:
         pairs = _pair_tables(this.summary, other.summary, tables)
-        self._tables = _table_frame(this, other, pairs, hot)
+        self._tables = _table_frame(this, other, pairs, hot, same_ids)
         self._features = _feature_frame(this.summary, other.summary, pairs)
         self._hot = hot
 
@@ -50,7 +53,10 @@ class Comparison:
         `traffic_overlap` the share of lookups that go to the same rows (1 - total variation).
         `unseen_share` is this run's share of lookups on rows that the other never looked up.
         `coverage` is the share of rows touched. These and `skew` are estimates unless `exact`,
-        and the drifts unless `drift_exact`.
+        and the drifts unless `drift_exact`. The overlaps are null unless `rows_match`.
+
+        `traffic_change` is the share of lookups that moved to other rows, less what chance would
+        give. `change`, from 0 to 1, ranks the tables by that and by their drift.
         """
         return self._tables.clone()
 
@@ -58,13 +64,14 @@ class Comparison:
         """A line per feature and table that it feeds, with the measures of `Run.features`.
 
         `length_distance` is the total variation between the two distributions of bag length,
-        from 0 for equal to 1 for disjoint. `exact` is false if either run lacks some batches, and
-        `duplication_exact` if either measured duplication on a sample.
+        from 0 for equal to 1 for disjoint, and `change` is that less what chance would give.
+        `exact` is false if either run lacks some batches, and `duplication_exact`
+        if either measured duplication on a sample.
         """
         return self._features.clone()
 
     def plot(self, names: tuple[str, str] = ("this run", "other run")) -> go.Figure:
-        """Overlap, coverage and drift per table, and bag lengths per feature."""
+        """Traffic and drift per table, and bag lengths per feature, by falling `change`."""
         from recviz.plots._comparison import figure
 
         return figure(self._tables, self._features, self._hot, names)
@@ -102,31 +109,6 @@ def _pair_tables(this: Summary, other: Summary, given: Mapping[str, str]) -> dic
             pairs[a] = b
             taken.add(b)
     return pairs
-
-
-def _overlaps(*sides: tuple[TableSummary, RowLines], hot: int) -> Line:
-    """Over the rows that are heavy in either run, and those that both would have sampled."""
-    rows = np.union1d(*(lines.row for _, lines in sides))
-    counts = [lines.lookups_of(rows) for _, lines in sides]
-    tables, scale = [table for table, _ in sides], 1 << max(t.halvings for t, _ in sides)
-    covered = [table.in_sample(rows, table.halvings) for table in tables]
-    is_heavy = [own >= t.popularity.heavy for own, t in zip(counts, tables, strict=True)]
-    heavy, sampled = np.logical_or(*is_heavy), np.logical_and(*covered)
-    weights = np.where(heavy, 1, scale * sampled)
-    if not all((own * weights).any() for own in counts):
-        return {}
-    if hot <= min(own.sum() for own in is_heavy):
-        pool, most = counts, hot
-    else:
-        pool = [own * sampled for own in counts]
-        most = min(ceil(hot / scale), *(int(np.count_nonzero(own)) for own in pool))
-    tops = [least(-own, most) for own in pool]
-    shares = [own * weights / (own * weights).sum() for own in counts]
-    # That a run has no line for a row outside its sample does not mean that it never looked it up.
-    unseen = [shares[at][(counts[1 - at] == 0) & covered[1 - at]].sum() for at in (0, 1)]
-    shared = len(np.intersect1d(tops[0], tops[1])) / most if most else None
-    values = min(1.0, np.minimum(*shares).sum()), *unseen
-    return dict(zip(_OVERLAPS, (shared, *map(float, values)), strict=True))
 
 
 def _table_line(table: TableSummary) -> Line:
@@ -168,19 +150,47 @@ def _side_by_side(
     )
 
 
-def _table_frame(this: Record, other: Record, pairs: Mapping[str, str], hot: int) -> pl.DataFrame:
+def _change(frame: pl.DataFrame) -> pl.Expr:
+    """Drift counts by its ratio against the other tables', since a longer run has more in all."""
+    broken = [~pl.col(f"drift_p99{end}").is_finite().fill_null(True) for end in ("", "_other")]
+    unread = [pl.col(f"lookups{end}") == 0 for end in ("", "_other")]
+    parts = [pl.col("traffic_change"), pl.col("found_in") != "both", ~pl.col("rows_match")]
+    for name in ("drift_p50", "drift_p99"):
+        ours, theirs = (pl.col(name + end).clip(1e-12).log() for end in ("", "_other"))
+        ratio = (ours - theirs).fill_nan(None)
+        ratio = ratio - ratio.median() if frame.height > 2 else ratio
+        parts.append(1 - (-ratio.abs() / 2).exp().fill_nan(0))
+    parts += [broken[0] | broken[1], unread[0] != unread[1]]
+    return pl.max_horizontal(part.cast(pl.Float64) for part in parts).fill_null(0)
+
+
+def _table_frame(
+    this: Record, other: Record, pairs: Mapping[str, str], hot: int, same_ids: bool
+) -> pl.DataFrame:
     theirs = {table.name: other.rows(at) for at, table in enumerate(other.summary.tables)}
-    lines = []
+    lines: list[tuple[Line, Line, Line]] = []
     for a in zip(this.summary.tables, this.lines, strict=True):
-        b = theirs.pop(pairs[a[0].name]) if a[0].name in pairs else None
-        both = (_table_line(b[0]), _overlaps(a, b, hot=hot)) if b else ({}, {})
-        lines.append((_table_line(a[0]), *both))
+        if a[0].name not in pairs:
+            lines.append((_table_line(a[0]), {}, {}))
+            continue
+        b = theirs.pop(pairs[a[0].name])
+        if isinstance(sides := aligned(a, b, same_ids), str):
+            warnings.warn(f"The rows of {a[0].name!r} are not compared: {sides}.", RecvizWarning, 4)
+            both: Line = {"rows_match": False, "exact": False}
+        else:
+            both = {"rows_match": True, **overlaps(*sides, hot=hot)}
+        lines.append((_table_line(a[0]), _table_line(b[0]), both))
     lines += [({}, _table_line(b), {}) for b, _ in theirs.values()]
     first = {
         **dict.fromkeys(("table", "table_other", "found_in"), pl.String),
-        **dict.fromkeys(_OVERLAPS, pl.Float64),
+        **dict.fromkeys(OVERLAPS, pl.Float64),
     }
-    return _side_by_side(lines, first, _TABLE_MEASURES, ("exact", "drift_exact"))
+    frame = _side_by_side(lines, first, _TABLE_MEASURES, ("exact", "drift_exact"))
+    later = {"rows_match": pl.Boolean, "traffic_change": pl.Float64}
+    frame = frame.hstack(
+        pl.DataFrame([{name: own.get(name) for name in later} for *_, own in lines], schema=later)
+    )
+    return frame.with_columns(change=_change(frame))
 
 
 def _feature_lines(run: Summary, names: Mapping[str, str]) -> dict[tuple[str, str | None], Line]:
@@ -207,15 +217,24 @@ def _length_distance(a: Mapping[int, int], b: Mapping[int, int]) -> float | None
     return sum(abs(a.get(n, 0) / bags_a - b.get(n, 0) / bags_b) for n in sorted({*a, *b})) / 2
 
 
+def _length_change(a: Mapping[int, int], b: Mapping[int, int]) -> float:
+    counts = np.array([[own.get(length, 0) for length in {*a, *b}] for own in (a, b)], np.int64)
+    return beyond_chance(counts[0], counts[1]) if a and b else float(bool(a or b))
+
+
 def _feature_frame(this: Summary, other: Summary, pairs: Mapping[str, str]) -> pl.DataFrame:
     theirs, lines = _feature_lines(other, {}), []
     for key, a in _feature_lines(this, pairs).items():
         b = theirs.pop(key, {}) if a["table"] in pairs else {}
         distance = _length_distance(a["lengths"], b.get("lengths", {}))
-        lines.append((a, b, {"length_distance": distance}))
+        change = _length_change(a["lengths"], b.get("lengths", {}))
+        lines.append((a, b, {"length_distance": distance, "change": change}))
     lines += [({}, b, {}) for b in theirs.values()]
     first = {
         **dict.fromkeys(("feature", "table", "found_in"), pl.String),
         "length_distance": pl.Float64,
     }
-    return _side_by_side(lines, first, _FEATURE_MEASURES, ("exact", "duplication_exact"))
+    frame = _side_by_side(lines, first, _FEATURE_MEASURES, ("exact", "duplication_exact"))
+    return frame.with_columns(
+        change=pl.Series([own.get("change", 1.0) for *_, own in lines], dtype=pl.Float64)
+    )

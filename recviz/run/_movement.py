@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recviz.count._summary import RowLines, TableSummary, least
+from recviz.count._summary import RowLines, Vectors, least
 
 # The fewest rows whose median says what is usual; a few outliers then cannot set it.
 _PEERS = 9
@@ -68,9 +68,8 @@ class RowMap(NamedTuple):
         return np.asarray((np.abs(self.now - self.start) > np.max(extent) / 400).any(axis=1))
 
 
-def row_map(table: TableSummary) -> RowMap:
-    """The hottest rows, less any that are not finite."""
-    vectors = table.vectors
+def row_map(vectors: Vectors) -> RowMap:
+    """Less any rows that are not finite."""
     finite = np.isfinite(vectors.start).all(axis=1) & np.isfinite(vectors.now).all(axis=1)
     both = np.concatenate([vectors.start[finite], vectors.now[finite]]).astype(float)
     flat, explained = np.zeros((len(both), 2)), 1.0

@@ -207,6 +207,8 @@ def plan(
 ) -> PrunePlan:
     if by not in _RANKINGS:
         raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
+    if not all(table.dim for table in record.summary.tables):
+        raise ValueError("A profile has no weights to prune. See `run.sizing()` for its sizes.")
     if missing := [rank.rank for rank in record.summary.ranks if rank.status == "missing"]:
         raise ValueError(
             f"This Run's counts are not exact: it lacks rank {missing[0]} of its "

@@ -12,18 +12,31 @@ def _known(values: np.ndarray, known: np.ndarray, kind: type[pl.DataType]) -> pl
     return pl.when(pl.lit(pl.Series(known))).then(pl.lit(pl.Series(values, dtype=kind)))
 
 
+def raw_ids(table: TableSummary, lines: RowLines) -> pl.Series:
+    kind, ids = table.traits.id_type, lines.raw_id
+    if kind == "text":
+        return pl.Series(table.labels_of(lines.row), dtype=pl.String)
+    if kind:
+        return pl.Series(ids.view(np.uint64) if kind == "uint" else ids)
+    return pl.select(_known(ids, ids != NO_ID, pl.Int64)).to_series()
+
+
 def row_frame(table: TableSummary, lines: RowLines) -> pl.DataFrame:
     """The lines, with the columns of `Run.rows`."""
     names = ("row", "count", "eval_count", "first_step", "last_step")
     frame = pl.DataFrame({name: getattr(lines, name).astype(np.int64) for name in names})
     labels = table.labels and pl.Series(table.labels.of(lines.row), dtype=pl.String)
-    raw_ids = _known(lines.raw_id, lines.raw_id != NO_ID, pl.Int64)
     return frame.with_columns(
         drift=_known(lines.drift, lines.measured, pl.Float64),
         label=pl.lit(labels, dtype=pl.String),
         count_from=_known(lines.count_from, lines.count_from >= 0, pl.Int64),
         drift_from=_known(lines.drift_from, lines.measured & (lines.drift_from >= 0), pl.Int64),
-        **({"raw_id": raw_ids} if table.traits.remapped else {}),
+        **(
+            {"raw_id": raw_ids(table, lines)}
+            if table.traits.remapped or table.traits.id_type
+            else {}
+        ),
+        norm=_known(lines.norm, lines.norm != -1, pl.Float64),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,19 @@ import polars as pl
 
 from recviz._kinds import kinds_named
 from recviz._storage import place
-from recviz.run import _cache, _features, _movement, _planner, _prune, _row_frames, _views
+from recviz.run import (
+    _cache,
+    _collisions,
+    _features,
+    _health,
+    _movement,
+    _planner,
+    _prune,
+    _row_frames,
+    _sizing,
+    _timeline,
+    _views,
+)
 from recviz.run._findings import findings
 from recviz.run._record import Record
 from recviz.run._store import _files
@@ -77,10 +89,10 @@ class Run:
 
     @property
     def plot(self) -> Plots:
-        """Plotly figures: `heatmap`, `strides`, `drift`, `cache` and `map`."""
+        """Plotly figures: `heatmap`, `strides`, `timeline`, `drift`, `health` and others."""
         from recviz.plots._plots import Plots
 
-        return Plots(self._record.summary)
+        return Plots(self._record)
 
     def tables(self) -> pl.DataFrame:
         """A line per table.
@@ -107,6 +119,7 @@ class Run:
 
         `count` is lookups in training mode and `eval_count` in eval mode. `drift` is the L2
         distance from the row's value when tracking began, and null where it was not measured.
+        `norm` is that of the row now.
 
         Past `memory`, the lines are those of the heavy and watched rows and of a uniform sample.
         A row that turned heavy late is counted from partway through the step `count_from`, and
@@ -170,6 +183,71 @@ class Run:
             (t.name, *astuple(point)) for t in self._record.summary.tables for point in t.drift
         ]
         return pl.DataFrame(lines, schema=_DRIFT, orient="row")
+
+    def timeline(self) -> pl.DataFrame:
+        """A line per feature, table and window of steps. Windows merge in pairs to stay within 64.
+
+        `new_row_share` is the share of lookups on rows that the table had not had before the
+        window, and `top_row_share` that of its most frequent row. `divergence` is the share that
+        surely went to other rows than in the earlier windows, from 0 to 1; it leaves out
+        `eval_lookups` if any lookup trained. These three come from a sample unless `exact`.
+        """
+        return _timeline.timeline_frame(self._record.summary)
+
+    def health(self, by_group: bool = False) -> pl.DataFrame:
+        """A line per table and checkpoint, about the `rows` that had been looked up by then.
+
+        `update_ratio` is their movement per step since the checkpoint before, over their norms.
+        `effective_rank` is exp(entropy) of their singular values, `dims_95` the fewest principal
+        components with 95% of their variance, and `mean_cosine` the mean over pairs of rows. They
+        come from the hottest rows and a uniform sample of the others unless `exact`.
+
+        With `by_group`, there are further lines whose `group` is "hot" (the hottest quarter, up
+        to 256 rows) and "rare" (the rest, which are often little more than their random start).
+        """
+        return _health.health_frame(
+            {t.name: t.health for t in self._record.summary.tables}, by_group
+        )
+
+    def sizing(self) -> pl.DataFrame:
+        """A line per table, with the fewest rows that serve 90% and 99% of its lookups.
+
+        `expected_touched` is a low estimate of the rows that the same traffic would touch in the
+        end, and `next_new_share` the chance that the next lookup is of a new one.
+        """
+        return _sizing.sizing_frame(self._record.summary)
+
+    def collisions(
+        self,
+        table: str,
+        rows: int | Iterable[int] | None = None,
+        *,
+        hash: Callable[[Any], int] | None = None,
+    ) -> pl.DataFrame:
+        """A line for each size in `rows`, were the table's ids hashed into so many.
+
+        `shared_ids` is how many of its `ids` have another in their row. `displaced_share` is the
+        share of lookups made by ids that are not their row's most frequent one.
+
+        An id's row is `hash(id) % rows`. By default an integer is its own hash, and text has its
+        8-byte BLAKE2b digest. Without `rows`, the line is that of a table that remaps its ids.
+        """
+        return _collisions.collision_frame(*self._record.named(table), rows, hash)
+
+    def colliding_pairs(
+        self,
+        table: str,
+        rows: int | None = None,
+        *,
+        hash: Callable[[Any], int] | None = None,
+        most: int = 20,
+    ) -> pl.DataFrame:
+        """The worst of the `collisions` at one size: a row's most frequent `id`, and an `id_other`.
+
+        They come by falling `lookups_other`. Unless `exact`, only the ids whose counts were kept
+        are searched.
+        """
+        return _collisions.pair_frame(*self._record.named(table), rows, hash, most)
 
     def prune_plan(
         self,
@@ -273,11 +351,17 @@ class Run:
         It replaces an earlier saved run there in one step, and refuses to replace anything else.
         """
         folder = place(path)
-        _files.prepare(folder)
+        _files.check_free(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         _files.write(folder, self._record.whole())
 
     def compare(
-        self, other: Run, *, hot: int = 100, tables: Mapping[str, str] | None = None
+        self,
+        other: Run,
+        *,
+        hot: int = 100,
+        tables: Mapping[str, str] | None = None,
+        same_ids: bool = False,
     ) -> Comparison:
         """This run beside another: `tables()` and `features()` as frames, and one `plot()`.
 
@@ -286,6 +370,7 @@ class Run:
             hot: How many of each table's hottest rows to compare. Ties go to the lower row.
             tables: This run's tables to the other's. The rest pair by name, or else by a dotted
                 suffix that names one table in each run.
+            same_ids: Compare rows by number even where tables differ in size, as when one grew.
         """
         from recviz.run._compare import Comparison
 
@@ -296,7 +381,7 @@ class Run:
             )
         if not isinstance(hot, int) or hot < 1:
             raise ValueError(f"hot is {hot!r}. Give a whole number of rows, 1 or more.")
-        return Comparison(self._record.whole(), other._record.whole(), hot, tables or {})
+        return Comparison(self._record.whole(), other._record.whole(), hot, tables or {}, same_ids)
 
     def to_html(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
         """Write the interactive dashboard as one file under 8 MB, which needs no network.

@@ -35,15 +35,17 @@ def aligned(grid: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid]
 
 
-def as_text(kind: str, summary: Summary) -> str:
+def as_text(kind: str, summary: Summary, every_finding: bool = False) -> str:
     names = short_names(t.name for t in summary.tables)
     grid = [_HEADER, *(_cells(t, names[t.name]) for t in summary.tables)]
     lines = [f"recviz {kind}: {count(summary.steps, 'step')}, {count(len(names), 'table')}"]
-    lines += aligned(grid)
+    has_weights = any(table.dim for table in summary.tables)
+    lines += aligned(grid if has_weights else [line[:-1] for line in grid])
     if any(cell.startswith("~") for line in grid for cell in line[1:]):
         lines.append("~ marks an estimate.")
-    grave = [finding for finding in shown(summary) if finding.severity != "info"]
-    lines += [f"{f.severity.capitalize()}: {f.message}" for f in grave[:_MOST_FINDINGS]]
-    if len(grave) > _MOST_FINDINGS:
-        lines.append(f"{len(grave) - _MOST_FINDINGS:,} more are in run.findings().")
+    found = [finding for finding in shown(summary) if every_finding or finding.severity != "info"]
+    listed = found if every_finding else found[:_MOST_FINDINGS]
+    lines += [f"{f.severity.capitalize()}: {f.message}" for f in listed]
+    if len(found) > len(listed):
+        lines.append(f"{len(found) - len(listed):,} more are in run.findings().")
     return "\n".join([*lines, *(f"Note: {note}" for note in summary.notes)])

@@ -79,15 +79,22 @@ def grid_by_popularity(table: TableSummary) -> Grid:
     return Grid(lookups * sample.weight, np.append(0, ranks[last]), step_edges, exact)
 
 
+def lookups_by_group(table: TableSummary) -> np.ndarray:
+    """Those of each group of `popularity`."""
+    groups = table.popularity
+    lookups, heavy = groups.lookups.astype(float), groups.least >= groups.heavy
+    if table.halvings and not heavy.all():
+        # What the other rows have together is known, so the sample need only share it out.
+        lookups[~heavy] *= max(table.lookups - lookups[heavy].sum(), 0) / lookups[~heavy].sum()
+    return lookups
+
+
 def skew(table: TableSummary) -> float | None:
     """The share of lookups that the hottest 1% of touched rows take (at least one row)."""
     groups = table.popularity
     if not len(groups.rows):
         return None
-    lookups, heavy = groups.lookups.astype(float), groups.least >= groups.heavy
-    if table.halvings and not heavy.all():
-        # What the other rows have together is known, so the sample need only share it out.
-        lookups[~heavy] *= max(table.lookups - lookups[heavy].sum(), 0) / lookups[~heavy].sum()
+    lookups = lookups_by_group(table)
     hot = ceil(table.touched * _HOT_SHARE)
     taken = np.diff(np.cumsum(groups.rows).clip(max=hot), prepend=0)
     return float((lookups * taken / groups.rows).sum() / lookups.sum())

@@ -8,14 +8,14 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from recviz.plots._charts import CHARTS
+from recviz.plots._over_time import EVERY_CHART, HEALTH, TIMELINE
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 
 @cache
 def script(entry: str) -> str:
-    """`ext/js/<entry>` and all that it imports as one ES module, with `CHARTS` defined.
+    """`ext/js/<entry>` and all that it imports as one ES module, with `CHARTS` and `TITLES`.
 
     The files are only joined, so their top-level names must differ.
     """
@@ -29,7 +29,9 @@ def script(entry: str) -> str:
         sources[name] = _IMPORT.sub("", source)
 
     add(entry)
-    return "\n".join([f"const CHARTS = {json.dumps(CHARTS)};", *sources.values()])
+    titles = {"timeline": {name: own[0] for name, own in TIMELINE.items()}, "health": HEALTH}
+    given = f"const [CHARTS, TITLES] = {json.dumps([EVERY_CHART, titles])};"
+    return "\n".join([given, *sources.values()])
 
 
 def style() -> str:

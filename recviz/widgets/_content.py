@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
 from recviz._names import clipped, short_names
 from recviz.count._summary import Summary, TableSummary
+from recviz.plots._over_time import time_axis
 from recviz.run import _features, _views
 from recviz.run._findings import Finding, shown
 from recviz.widgets._evidence import evidence
@@ -33,6 +34,12 @@ def number(value: float | None) -> float | str | None:
     if value is None:
         return None
     return float(f"{value:.{DIGITS}g}") if isfinite(value) else str(float(value))
+
+
+def note_texts(notes: Sequence[str]) -> list[str]:
+    more = len(notes) - _MOST_NOTES
+    texts = [clipped(note, _TEXT_LENGTH) for note in notes[:_MOST_NOTES]]
+    return [*texts, f"{more:,} more notes are in `notes`."] if more > 0 else texts
 
 
 def table_figures(table: TableSummary) -> Json:
@@ -92,17 +99,15 @@ def overview(
     """`figures`, `found` and `fields` are by table, from the last summary that each had."""
     short = short_names(table.name for table in summary.totals)
     index_of = {name: index for index, name in enumerate(short)}
-    notes = [clipped(note, _TEXT_LENGTH) for note in summary.notes[:_MOST_NOTES]]
-    if len(summary.notes) > _MOST_NOTES:
-        notes.append(f"{len(summary.notes) - _MOST_NOTES:,} more notes are in run.notes.")
     ranks = {
         name: [getattr(r, name) for r in summary.ranks] for name in ("rank", "steps", "status")
     }
     return {
         "steps": summary.steps,
         "time": summary.time,
+        "timeAxis": time_axis(summary.calendar),
         "ranks": {**ranks, "lookups": summary.loads()} if len(summary.ranks) > 1 else None,
-        "notes": notes,
+        "notes": note_texts(summary.notes),
         "troubled": any(rank.status in ("failed", "stale") for rank in summary.ranks),
         "findings": _strip(shown(summary, found), short, fields),
         "tables": [

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from recviz._names import clipped
+from recviz._names import clipped, short_names
 from recviz.count._estimates import most_moved, some_typical
 from recviz.count._fields import FIELD_ROWS, field_of
-from recviz.count._summary import FOLLOWED, NO_ID, FeatureSummary, RowLines, ShardLoad, TableSummary
+from recviz.count._health import Health
+from recviz.count._summary import (
+    FOLLOWED,
+    NO_ID,
+    FeatureSummary,
+    Labels,
+    RowLines,
+    ShardLoad,
+    Summary,
+    TableSummary,
+    Vectors,
+)
 from recviz.plots import _bins
 from recviz.plots._charts import band_data, cache_data, field_layout
+from recviz.plots._over_time import health_data, timeline_data
 from recviz.run import _cache, _features, _movement, _views
-from recviz.widgets._content import DIGITS, Json, number
+from recviz.run._findings import Finding
+from recviz.run._health import GROUP_NAMES
+from recviz.run._timeline import timelines
+from recviz.widgets._content import DIGITS, Json, name_text, number
 
 _GRID_SIDE, _BARS, _LISTED_ROWS, _SAMPLED_ROWS, _LABEL_LENGTH = 128, 64, 50, 600, 80
-_HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS = 40, 24, 256
+_HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS, _TIMELINES = 40, 24, 256, 40
 # Entries of a trace that its cache curve may use, which take about 5 ms.
 _CURVE_ENTRIES = 1 << 17
 
@@ -52,13 +67,16 @@ def rows(table: TableSummary, lines: RowLines, label_length: int = _LABEL_LENGTH
     columns = {
         **names(table, lines.row, label_length),
         "lookups": lines.lookups.tolist(),
-        "drift": numbers(lines.drift, lines.measured),
+        **({"drift": numbers(lines.drift, lines.measured)} if table.dim else {}),
         "first": lines.first_step.tolist(),
         "last": lines.last_step.tolist(),
     }
     if not lines.trained.all():
         columns["trained"] = lines.trained.astype(int).tolist()
-    if table.traits.remapped:  # As text, since JavaScript would round a large one.
+    if table.traits.id_type:
+        ids = lines.raw_id.view(np.uint64) if table.traits.id_type == "uint" else lines.raw_id
+        columns |= {} if table.labels else {"rawId": list(map(str, ids.tolist()))}
+    elif table.traits.remapped:  # As text, since JavaScript would round a large one.
         columns["rawId"] = [None if raw == NO_ID else str(raw) for raw in lines.raw_id.tolist()]
     for name, steps in (("countFrom", lines.count_from), ("driftFrom", lines.drift_from)):
         if (steps >= 0).any():
@@ -148,13 +166,14 @@ def _histories(table: TableSummary) -> Json:
     }
 
 
-def _map(table: TableSummary) -> Json:
-    flat = _movement.row_map(table)
+def row_map(vectors: Vectors, labels: Labels | None) -> Json:
+    flat = _movement.row_map(vectors)
+    texts = labels.of(flat.row) if labels else [None] * len(flat.row)
     ends = numbers(np.hstack([flat.start, flat.now]).ravel(), digits=4)
     return {
         "map": {
             "row": flat.row.tolist(),
-            "label": [t and clipped(t, _LABEL_LENGTH // 2) for t in table.labels_of(flat.row)],
+            "label": [t and clipped(t, _LABEL_LENGTH // 2) for t in texts],
             "moved": flat.has_arrow.astype(int).tolist(),
             "path": [ends[at : at + 4] for at in range(0, len(ends), 4)],
         },
@@ -200,8 +219,42 @@ def _feature_charts(table: TableSummary, every: Sequence[FeatureSummary]) -> lis
     return charts
 
 
-def detail(table: TableSummary, lines: RowLines, features: Sequence[FeatureSummary]) -> Json:
+def _timelines(
+    table: TableSummary, short: Mapping[str, str], found: Sequence[Finding]
+) -> list[Json]:
+    shifts = [finding for finding in found if finding.kind == "shift"]
+    # If not all fit, those that shifted are the ones to see.
+    every = sorted(timelines(table), key=lambda own: all(f.feature != own.name for f in shifts))
+    return [
+        {
+            "name": name_text(_features.short_feature(own.name, short)),
+            "x": own.edges.tolist(),
+            "charts": timeline_data(own, table.is_exact),
+            "shifts": [finding.step for finding in shifts if finding.feature == own.name],
+            "evaluated": bool(0 < own.eval_lookups.sum() < own.sums["lookups"].sum()),
+        }
+        for own in every[:_TIMELINES]
+    ]
+
+
+def health(own: Health, names: Sequence[str]) -> Json | None:
+    if not len(own.points):
+        return None
+    last = own.points[own.points["step"] == own.points["step"][-1]]
+    return {
+        "charts": health_data(own, names),
+        "groups": {
+            names[group]: [rows, read]
+            for group, rows, read in last[["group", "rows", "read"]].tolist()
+        },
+    }
+
+
+def detail(
+    table: TableSummary, lines: RowLines, summary: Summary, found: Sequence[Finding]
+) -> Json:
     """The lists are drawn from `lines`: the summary's own, or all the table's."""
+    short = short_names(own.name for own in summary.totals)
     movers, usual = _movement.movers(lines, _LISTED_ROWS)
     hottest = _views.hottest(lines, _LISTED_ROWS)
     return {
@@ -223,7 +276,9 @@ def detail(table: TableSummary, lines: RowLines, features: Sequence[FeatureSumma
         "load": _load(table),
         "cache": _curve(table),
         "histories": _histories(table),
-        "features": _feature_charts(table, _features.by_call(features)),
+        "features": _feature_charts(table, _features.by_call(summary.features)),
+        "timelines": _timelines(table, short, found),
+        "health": health(table.health, GROUP_NAMES),
         **_fields(table),
-        **_map(table),
+        **row_map(table.vectors, table.labels),
     }

@@ -28,6 +28,7 @@ NOTHING = pl.DataFrame(
         "drift": pl.Float64,
         "label": pl.String,
         **dict.fromkeys(("count_from", "drift_from"), pl.Int64),
+        "norm": pl.Float64,
     }
 )
 

@@ -9,7 +9,9 @@ from recviz.run._findings import Finding
 
 _VIEWS: dict[str, dict[str, str]] = {
     "non_finite": {"tab": "drift", "ranking": "moved"},
-    **{kind: {"tab": "drift"} for kind in ("not_learning", "collapse", "moved_without_lookup")},
+    **{kind: {"tab": "drift"} for kind in ("not_learning", "moved_without_lookup")},
+    **{kind: {"tab": "health"} for kind in ("exploding", "collapse", "unused_dims")},
+    "shift": {"tab": "timeline"},
     **{kind: {"tab": "strides"} for kind in ("out_of_range", "empty_feature", "duplication")},
     **{kind: {"tab": "ranks"} for kind in ("imbalance", "replicas_differ")},
     "collision_overflow": {"order": "popularity"},
@@ -31,7 +33,7 @@ def evidence(
     if finding.field in fields:
         choice["row"], view["order"] = fields[finding.field], "field"
     # Rows that are not finite are many, and their list says more than the first one's detail.
-    row = None if finding.kind == "non_finite" else finding.row
+    row = None if finding.kind in ("non_finite", "shift") else finding.row
     return {
         **view,
         "table": table,

@@ -32,7 +32,7 @@ def _with_length(data: bytes) -> bytes:
     return len(data).to_bytes(4, "little") + data
 
 
-def _pack(content: Json) -> bytes:
+def pack(content: Json) -> bytes:
     arrays = bytearray()
 
     def store(counts: np.ndarray) -> Json:
@@ -88,7 +88,7 @@ class Frames:
         if summary.features is not self._features[0]:
             self._features = summary.features, feature_lines(by_call(summary.features))
         about = self._figures, self._found, self._fields, self._features[1]
-        frame = _pack(_content.overview(summary, *about))
+        frame = pack(_content.overview(summary, *about))
         frame += b"".join(kept.values())
         for more in (part(index) for index in others if index not in kept):
             if len(frame) + len(more) > most_bytes:
@@ -100,4 +100,5 @@ class Frames:
     def _part(self, source: Source, summary: Summary, index: int, table: TableSummary) -> bytes:
         # A record has all its rows at hand, which makes the lists exact.
         lines = source.rows(index)[1] if source.rows_at_hand else table.lines
-        return _pack({"table": index, **_detail.detail(table, lines, summary.features)})
+        detail = _detail.detail(table, lines, summary, self._found[table.name])
+        return pack({"table": index, **detail})

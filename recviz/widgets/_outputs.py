@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from base64 import b64encode
+from collections.abc import Callable
 from functools import partial
 from uuid import uuid4
 
@@ -28,6 +29,11 @@ class Outputs:
         self._display_id: str | None = None
         summary = None if source is None else self.widget.draw_all(source, status)
         self._png, self._pictured = picture(summary) if in_jupyter() else b"", self.widget.frame
+
+    def hold(self, frame: bytes, paint: Callable[[], bytes]) -> None:
+        """Show a frame that is of no run, and never changes."""
+        self.widget.put(frame=frame)
+        self._png = self._png and paint()
 
     def display(self) -> None:
         """Add the outputs to the current cell. Every copy follows the same updates."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from base64 import b64encode
+from collections.abc import Callable
+from functools import partial
 from html import escape
 from pathlib import Path
 from uuid import uuid4
@@ -50,13 +52,16 @@ def _page(frame: bytes, title: str, date: str) -> bytes:
     ).encode()
 
 
-def write(record: Record, path: Place, title: str | None) -> None:
+def write_page(path: Place, title: str, date: str, frame_within: Callable[[int], bytes]) -> None:
     if isinstance(path, Path) and path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
-    summary, title = record.summary, str(title or record.name or path.stem)
-    date = f"Last step on {moment(summary.time)}" if summary.time else f"Exported on {moment()}"
-    room = (_MOST_BYTES - len(_page(b"", title, date))) * 3 // 4
-    frame = Frames().make(Fixed(record), summary, (), busiest_first(summary), room)
-    page = _page(frame, title, date)
+    page = _page(frame_within((_MOST_BYTES - len(_page(b"", title, date))) * 3 // 4), title, date)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, page, f".{uuid4().hex}.partial")
+
+
+def write(record: Record, path: Place, title: str | None) -> None:
+    summary = record.summary
+    date = f"Last step on {moment(summary.time)}" if summary.time else f"Exported on {moment()}"
+    frame = partial(Frames().make, Fixed(record), summary, (), busiest_first(summary))
+    write_page(path, str(title or record.name or path.stem), date, frame)

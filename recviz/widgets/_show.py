@@ -14,6 +14,7 @@ from recviz.widgets._dashboard import Dashboard, show_record
 
 if TYPE_CHECKING:
     from recviz.capture._tracker import Tracker
+    from recviz.offline._diff import Changes
     from recviz.widgets._follow import Follower
     from recviz.widgets._outputs import Outputs
 
@@ -53,20 +54,22 @@ class Following(Dashboard):
 
 
 def is_showable(source: object) -> bool:
-    # No Tracker exists before its module is loaded, and loading it would import torch.
-    trackers = sys.modules.get("recviz.capture._tracker")
-    kinds = (str, os.PathLike, Run, Following)
-    return isinstance(source, (*kinds, trackers.Tracker) if trackers else kinds)
+    # Neither exists before its module is loaded, and loading it would import torch.
+    homes = {"Tracker": "recviz.capture._tracker", "Changes": "recviz.offline._diff"}
+    loaded = [
+        getattr(sys.modules[home], kind) for kind, home in homes.items() if home in sys.modules
+    ]
+    return isinstance(source, (str, os.PathLike, Run, Following, *loaded))
 
 
 @overload
 def show(source: str | os.PathLike[str] | Following, *, display: bool = True) -> Following: ...
 @overload
-def show(source: Tracker | Run, *, display: bool = True) -> Dashboard: ...
+def show(source: Tracker | Run | Changes, *, display: bool = True) -> Dashboard: ...
 def show(
-    source: Tracker | Run | str | os.PathLike[str] | Following, *, display: bool = True
+    source: Tracker | Run | Changes | str | os.PathLike[str] | Following, *, display: bool = True
 ) -> Dashboard:
-    """Display the dashboard of a Tracker, live until it is detached, of a Run, or of a path.
+    """Display the dashboard of a Tracker, live until it is detached, of a Run, a diff or a path.
 
     A path or a URL is a saved run or a job's `log_dir`. It is followed as it is written, and need
     not exist yet; the result then has `snapshot()` and `detach()`. Outside a notebook this prints a

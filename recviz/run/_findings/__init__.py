@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from recviz._kinds import KINDS
 from recviz._names import listing, short_names
 from recviz.count._summary import Summary
-from recviz.run._findings import _batches, _lookups, _ranks, _weights
+from recviz.count._timeline import window_shift
+from recviz.run._findings import _batches, _changes, _health, _lookups, _ranks, _weights
 from recviz.run._findings._base import SEVERITIES, Finding, Subject
 
 _TABLE_CHECKS = (
@@ -18,7 +19,9 @@ _TABLE_CHECKS = (
     _weights.moved_without_lookup,
     _lookups.hot_row,
     _lookups.collision_overflow,
-    _weights.collapse,
+    _lookups.collisions,
+    _health.soundness,
+    _changes.shift,
     _ranks.replicas_differ,
     _weights.padding_row,
     _lookups.unused_rows,
@@ -26,6 +29,7 @@ _TABLE_CHECKS = (
 _RUN_CHECKS = (_batches.empty_feature, _ranks.imbalance, _batches.duplication)
 # This many findings that differ only in their figures are shown as one.
 _MANY = 3
+_LESS_IS_WORSE = ("collapse", "unused_dims")
 
 
 def of_tables(summary: Summary) -> dict[str, list[Finding]]:
@@ -44,6 +48,7 @@ def findings(
     """The gravest first. `by_table` may stand in for `of_tables`, and `muted` for the summary's."""
     by_table = of_tables(summary) if by_table is None else by_table
     found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
+    found = _changes.together(summary, found)
     found += [finding for check in _RUN_CHECKS for finding in check(summary)]
     found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
     return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))
@@ -51,13 +56,17 @@ def findings(
 
 def shown(summary: Summary, by_table: Mapping[str, list[Finding]] | None = None) -> list[Finding]:
     """`findings`, with the worst standing for the others where many have the same advice."""
-    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings(summary, by_table):
-        groups.setdefault((finding.kind, finding.severity, finding.advice), []).append(finding)
+        # Shifts are alike only if they came at about one time.
+        when = (finding.step or 0) >> window_shift(summary.steps) if finding.kind == "shift" else 0
+        groups.setdefault((finding.kind, finding.severity, finding.advice, when), []).append(
+            finding
+        )
     short, lines = short_names(table.name for table in summary.totals), []
     for group in groups.values():
         if len(group) >= _MANY:
-            worst = (min if group[0].kind == "collapse" else max)(group, key=lambda f: f.value)
+            worst = (min if group[0].kind in _LESS_IS_WORSE else max)(group, key=lambda f: f.value)
             others = listing(f.subject(short) for f in group if f is not worst)
             group = [worst._replace(fact=f"{worst.fact} The same is found in {others}.")]
         lines += group

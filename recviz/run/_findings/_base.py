@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recviz._names import short_names
-from recviz.count._summary import FeatureSummary, Field, Summary, TableSummary
+from recviz._names import clipped, short_names
+from recviz.count._summary import Calendar, FeatureSummary, Field, Summary, TableSummary
 from recviz.run._features import short_feature
+from recviz.run._row_frames import raw_ids
 
 SEVERITIES = ERROR, WARNING, INFO = ("error", "warning", "info")
 
@@ -34,7 +35,7 @@ class Finding(NamedTuple):
 
     def subject(self, short: Mapping[str, str]) -> str:
         table = short.get(self.table or "", "")
-        if self.kind in ("empty_feature", "duplication") and self.feature:
+        if self.kind in ("empty_feature", "duplication", "shift") and self.feature:
             return short_feature(self.feature, short)
         return f"{table}: {self.field}" if self.field else table
 
@@ -44,11 +45,17 @@ class Subject(NamedTuple):
     # Its short name, quoted.
     name: str
     features: list[FeatureSummary]
+    # Every table's short name.
+    short: Mapping[str, str]
+    calendar: Calendar | None
 
     @classmethod
     def all_of(cls, summary: Summary) -> list[Subject]:
         short = short_names(table.name for table in summary.totals)
-        subjects = {table.name: cls(table, repr(short[table.name]), []) for table in summary.tables}
+        subjects = {
+            table.name: cls(table, repr(short[table.name]), [], short, summary.calendar)
+            for table in summary.tables
+        }
         for feature in summary.features:
             for table in subjects.keys() & feature.tables:
                 subjects[table].features.append(feature)
@@ -69,6 +76,16 @@ class Subject(NamedTuple):
     def about(self) -> str:
         """What to say before a figure that comes from the rows whose counts are kept."""
         return "about " if self.table.halvings else ""
+
+    def step(self, step: int) -> str:
+        return f"step {step:,}" + (f" ({self.calendar.text(step)})" if self.calendar else "")
+
+    def row_or_id(self, row: int) -> str:
+        """The rows of a profile are its own numbering, which means nothing to its user."""
+        lines = self.table.lines[self.table.lines.row == row]
+        if self.table.traits.id_type and len(lines):
+            return f"the id {clipped(repr(raw_ids(self.table, lines)[0]), 60)}"
+        return f"row {self.row(row)}"
 
     def row(self, row: int) -> str:
         (label,) = self.table.labels_of(np.array([row]))

@@ -8,15 +8,17 @@ import numpy as np
 
 from recviz._sizes import format_bytes
 from recviz.count._fields import field_of
-from recviz.count._summary import TableSummary
+from recviz.count._summary import NO_ID, TableSummary
+from recviz.run._collisions import observed
 from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
+from recviz.run._sizing import expected_touched
 
 # Fewer lookups than this prove nothing about shares.
 _LEAST_LOOKUPS = 100
 _UNTRAINED_SHARE, _LEAST_SCORED_LOOKUPS = 0.05, 20
 # Among at least this many ids in use, a row with over this share of the lookups stands out.
 _HOT = ((500, 0.5), (100, 0.8))
-_OVERFLOW_SHARE = 0.25
+_OVERFLOW_SHARE, _DISPLACED_SHARE = 0.25, 0.1
 _USED_SHARE, _UNUSED_BYTES = 0.1, 1_000_000
 
 
@@ -96,7 +98,8 @@ def hot_row(subject: Subject) -> Iterator[Finding]:
             field.touched >= in_use and share > most for in_use, most in _HOT
         ):
             continue
-        fact = f"Row {subject.row(row)} takes {share:.0%} of the lookups of {name}."
+        which_row = subject.row_or_id(row)
+        fact = f"{which_row[0].upper()}{which_row[1:]} takes {share:.0%} of the lookups of {name}."
         severity, advice = WARNING, _instead_of_default(table)
         others_learn = any(point.p50 > 0 for point in table.drift[-1:])
         is_still = others_learn and lines.measured[at] and lines.drift[at] == 0
@@ -123,16 +126,29 @@ def collision_overflow(subject: Subject) -> Iterator[Finding]:
         )
 
 
+def collisions(subject: Subject) -> Iterator[Finding]:
+    table = subject.table
+    if table.lookups < _LEAST_LOOKUPS or not len(table.pairs.row):
+        return
+    found, about = observed(table), "about " if table.pairs.halvings else ""
+    if found.displaced_share >= _DISPLACED_SHARE:
+        ids = f"{'at least ' if (table.pairs.raw_id == NO_ID).any() else about}{found.ids:,} ids"
+        yield subject.finding(
+            "collisions",
+            WARNING,
+            found.displaced_share,
+            f"{subject.name} puts {ids} in {table.rows:,} rows, and {about}"
+            f"{found.displaced_share:.0%} of its lookups read a row that serves another id more.",
+            "Enlarge the table. `run.collisions(table, rows=[...])` compares sizes.",
+        )
+
+
 def unused_rows(subject: Subject) -> Iterator[Finding]:
     table, touched = subject.table, subject.table.touched
     if table.lookups < _LEAST_LOOKUPS or not table.shares_hold or table.traits.read_directly:
         return
-    # Many rows seen once and few twice mean that more are coming (Chao's estimator).
-    groups, scale = table.popularity, 1 << table.halvings
-    once, twice = (int(groups.rows[groups.least == n].sum()) / scale for n in (1, 2))
-    eventually = touched + once * (once - 1) / (2 * (twice + 1)) * scale
     unused = (table.rows - touched) * table.row_bytes
-    if eventually <= _USED_SHARE * table.rows and unused >= _UNUSED_BYTES:
+    if expected_touched(table) <= _USED_SHARE * table.rows and unused >= _UNUSED_BYTES:
         smaller = "renumber its ids" if table.overflow_lookups is None else "lower `zch_size` too"
         yield subject.finding(
             "unused_rows",

@@ -9,10 +9,9 @@ import numpy as np
 
 from recviz.count._idle import idle_movement
 from recviz.count._summary import FOLLOWED, TableSummary, Traits
-from recviz.run._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
+from recviz.run._findings._base import ERROR, INFO, Finding, Subject, count
 
 _LEAST_STEPS = 20
-_COLLAPSED_SHARE, _COLLAPSE_DIM = 0.3, 8
 # Of a job whose ranks keep every checkpoint's sample, this many of the first are searched.
 _EARLY_CHECKPOINTS = 12
 
@@ -132,19 +131,3 @@ def padding_row(subject: Subject) -> Iterator[Finding]:
     else:
         return
     yield subject.finding("padding_row", INFO, value, fact, advice)._replace(row=traits.padding_row)
-
-
-def collapse(subject: Subject) -> Iterator[Finding]:
-    table, share = subject.table, subject.table.effective_rank_share
-    if share is None or share > _COLLAPSED_SHARE or table.dim < _COLLAPSE_DIM:
-        return
-    # Rows that start equal and have not moved yet have not collapsed.
-    if share or any(point.p50 > 0 for point in table.drift[-1:]):
-        yield subject.finding(
-            "collapse",
-            WARNING,
-            share * table.dim,
-            f"The touched rows of {subject.name} have an effective rank of about "
-            f"{share * table.dim:.1f} in {table.dim} dimensions.",
-            "Add negatives or lower the regularisation, or make the table narrower.",
-        )

@@ -25,7 +25,7 @@ from recviz.run._record import Record
 from recviz.run._store import _frames, _parquet
 from recviz.run._store._frames import SCHEMAS, Frames, Json
 
-FORMAT, VERSION = "recviz-run", 4
+FORMAT, VERSION = "recviz-run", 5
 MANIFEST = "run.json"
 # A save's files end with when it began and a random part, so that no two saves share one.
 _SAVE = r"(?:_(?P<began>[0-9]{10})[0-9a-f]{6})?"
@@ -61,6 +61,7 @@ def manifest_of(summary: Summary, part: Json | None) -> Json:
         "notes": summary.notes,
         "muted": summary.muted,
         "time": summary.time,
+        "calendar": summary.calendar and asdict(summary.calendar),
         "tables": list(map(_frames.table_facts, summary.tables)),
         "features": list(map(_frames.feature_facts, summary.features)),
     }
@@ -114,7 +115,7 @@ def write(folder: Place, record: Record, part: Json | None = None) -> int:
     return size
 
 
-def prepare(folder: Place) -> None:
+def check_free(folder: Place) -> None:
     """Make sure that saving a run in `folder` can replace nothing but an earlier saved run."""
     mend = "Nothing was written. Give a new or empty folder."
     try:
@@ -132,7 +133,6 @@ def prepare(folder: Place) -> None:
             raise FileExistsError(f"{folder} is one rank's part of a job's log. {mend}")
     elif not all(map(_OURS.fullmatch, names)):
         raise FileExistsError(f"{folder} holds files that are not a saved run. {mend}")
-    folder.mkdir(parents=True, exist_ok=True)
 
 
 def damaged(path: Place, cause: object) -> ValueError:

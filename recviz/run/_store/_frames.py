@@ -11,18 +11,23 @@ import polars as pl
 from recviz.count import _summary as parts
 from recviz.count._estimates import from_all_rows
 from recviz.count._features import HISTOGRAMS
+from recviz.count._health import COMPONENT, POINT, Health
 from recviz.count._summary import FeatureSummary, RowLines, TableSummary, TableTotals, heat_shift
+from recviz.count._timeline import LOOKUP, WINDOW, Traffic, records
 
 Json = dict[str, Any]
 Frames = dict[str, pl.DataFrame]
 
 _INT, _STEP, _FLOAT = pl.Int64, pl.Int32, pl.Float64
+_TYPES = dict(b1=pl.Boolean, i1=pl.Int8, i2=pl.Int16, i4=_STEP, i8=_INT, f4=pl.Float32, f8=_FLOAT)
+# The groups that are arrays of records in memory too.
+_RECORDS = {"windows": WINDOW, "ids": LOOKUP, "health": POINT, "spectrum": COMPONENT}
 # Every saved frame also starts with the column `table`.
 SCHEMAS: dict[str, dict[str, Any]] = {
     "rows": dict(
         **dict(row=_INT, count=_INT, eval_count=_INT, first_step=_STEP, last_step=_STEP),
         **dict(drift=_FLOAT, count_from=_STEP, drift_from=_STEP),
-        **dict(trained=pl.Boolean, raw_id=_INT),
+        **dict(trained=pl.Boolean, raw_id=_INT, norm=_FLOAT),
     ),
     "drift": dict(step=_STEP, p50=_FLOAT, p90=_FLOAT, p99=_FLOAT, max=_FLOAT, exact=pl.Boolean),
     "heat": dict(step=_STEP, row=_INT, lookups=_INT),
@@ -40,6 +45,11 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     ),
     "vectors": dict(row=_INT, column=pl.Int32, start=pl.Float32, now=pl.Float32),
     "labels": dict(row=_INT, label=pl.String),
+    **{
+        group: {name: _TYPES[kind[name].str[1:]] for name in kind.names or ()}
+        for group, kind in _RECORDS.items()
+    },
+    "pairs": dict(raw_id=_INT, row=_INT, lookups=_INT),
 }
 # The facts that have the same names in a TableTotals, and the further ones of a TableSummary.
 _TOTALS = (
@@ -61,7 +71,7 @@ _PLAIN = (
     "non_finite_rows",
 )
 # Null in a file, and -1 in memory.
-OPTIONAL = ("count_from", "drift_from", "raw_id")
+OPTIONAL = ("count_from", "drift_from", "raw_id", "norm")
 
 
 def empty(group: str) -> pl.DataFrame:
@@ -78,6 +88,11 @@ def _arrays(frames: Frames, group: str) -> dict[str, np.ndarray]:
     if "drift" in arrays:
         arrays["measured"] = frame["drift"].is_not_null().to_numpy()
     return arrays
+
+
+def records_of(frame: pl.DataFrame, group: str) -> np.ndarray:
+    columns = (frame.get_column(name).to_numpy() for name in SCHEMAS[group])
+    return records(_RECORDS[group], frame.height, *columns)
 
 
 def halvings(share: float) -> int:
@@ -106,7 +121,14 @@ def table_facts(table: TableSummary) -> Json:
         "trail_weight": table.lookup_sample.weight,
         "trace_level": table.reuse_trace.halvings,
         "trace_first_step": table.reuse_trace.first_step,
+        "heat_is_sampled": table.heat_is_sampled,
+        "features": list(table.traffic.features),
+        "raw_features": table.traffic.is_raw,
+        "pair_level": table.pairs.halvings,
     }
+
+
+SINCE_5 = {"features": [], "raw_features": False, "pair_level": 0}
 
 
 def upgraded(facts: Json) -> Json:
@@ -116,6 +138,7 @@ def upgraded(facts: Json) -> Json:
         **{"drift_sample": 1.0, "keeps_heavy": facts["row_sample"] == 1},
         **{"scored_lookups": facts["eval_lookups"], "fields": [], "signs": None},
         "traits": asdict(parts.Traits(takes="batch" if in_collection else "")),
+        **SINCE_5,
         **facts,
     }
 
@@ -134,13 +157,6 @@ def _signs(facts: Json | None, lines: RowLines, drift: pl.DataFrame) -> parts.Si
     if not trained.any() or (drift["max"] != 0).any():
         return parts.Signs()
     return parts.Signs(int(lines.last_step[trained].max() + 1 - lines.first_step[trained].min()))
-
-
-def _heat(at: dict[str, np.ndarray], steps: int, rows: int) -> np.ndarray:
-    across, down = heat_shift(steps), heat_shift(rows)
-    heat = np.zeros((((steps - 1) >> across) + 1, (max(rows - 1, 0) >> down) + 1), np.int64)
-    np.add.at(heat, (at["step"] >> across, at["row"] >> down), at["lookups"])
-    return heat
 
 
 def totals_of(facts: Json, touched: int) -> TableTotals:
@@ -174,7 +190,7 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
         traits=parts.Traits(**facts["traits"]),
         signs=_signs(facts["signs"], lines, frames["drift"]),
         steps=steps,
-        heat=_heat(_arrays(frames, "heat"), steps, totals.rows),
+        heat=parts.heat_of(**_arrays(frames, "heat"), steps=steps, rows=totals.rows),
         lookup_sample=parts.LookupSample(
             **sample, total=lines.lookups_of(sample["row"]), weight=facts["trail_weight"]
         ),
@@ -187,14 +203,23 @@ def table_of(facts: Json, frames: Frames, steps: int) -> tuple[TableSummary, Row
         ),
         row_history=row_history,
         vectors=parts.Vectors(
-            vectors["row"][::dim],
-            vectors["start"].reshape(-1, dim),
-            vectors["now"].reshape(-1, dim),
+            rows := vectors["row"][:: dim or 1],
+            vectors["start"].reshape(len(rows), dim),
+            vectors["now"].reshape(len(rows), dim),
         ),
         drift_halvings=drift_halvings,
         drift=tuple(
             parts.DriftPoint(*line) for line in frames["drift"][list(SCHEMAS["drift"])].rows()
         ),
+        traffic=Traffic(
+            tuple(facts["features"]),
+            records_of(frames["windows"], "windows"),
+            records_of(frames["ids"], "ids"),
+            is_raw=facts["raw_features"],
+        ),
+        health=Health(*(records_of(frames[group], group) for group in ("health", "spectrum"))),
+        pairs=parts.IdPairs(**_arrays(frames, "pairs"), halvings=facts["pair_level"]),
+        heat_is_sampled=facts.get("heat_is_sampled", False),
         ranks_apart=facts.get("ranks_apart", False),
         labels=parts.Labels(labels["row"].to_numpy(), labels["label"].to_numpy().astype(object))
         if labels.height

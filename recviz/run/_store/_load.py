@@ -12,7 +12,7 @@ import polars as pl
 
 from recviz._errors import RecvizWarning
 from recviz._storage import Place, from_each
-from recviz.count._summary import RankState, RowLines, Summary, TableSummary
+from recviz.count._summary import Calendar, RankState, RowLines, Summary, TableSummary
 from recviz.run._record import Record
 from recviz.run._store import _files, _frames, _logs, _states, _summary_file
 from recviz.run._store._frames import Json
@@ -45,6 +45,7 @@ def _saved(folder: _files.Folder, notes: list[str]) -> Record:
         (*manifest["notes"], *notes),
         tuple(manifest.get("muted", ())),
         manifest.get("time"),
+        Calendar(**manifest["calendar"]) if manifest.get("calendar") else None,
     )
     return Record(summary, lines)
 

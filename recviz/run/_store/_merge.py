@@ -17,7 +17,7 @@ import polars as pl
 
 from recviz.count._hashing import in_sample, in_trace
 from recviz.count._summary import FOLLOWED, HEAVY, TYPICAL, DriftPoint, drift_point, least
-from recviz.run._store import _merge_facts
+from recviz.run._store import _merge_facts, _merge_history
 from recviz.run._store._frames import Frames, Json, drift_frame, empty, halvings
 
 _VECTORS, _MOVED = 100, 50
@@ -42,6 +42,7 @@ class Timing(NamedTuple):
 class TableMerge:
     def __init__(self, parts: Mapping[int, Json], timing: Timing) -> None:
         """`parts` has each present rank's facts."""
+        self._every = parts
         self._any = first = next(iter(parts.values()))
         self._frames: Frames = {}
         self._parts = held = {rank: facts for rank, facts in parts.items() if facts["shards"]}
@@ -117,6 +118,12 @@ class TableMerge:
             counts=counts,
             width=self._by_rank(self._width) * pl.col("drift").is_not_null(),
         )
+        if "norm" in others:
+            frame = frame.with_columns(columns=self._by_rank(self._width))
+            columns = pl.col("columns").filter(pl.col("norm").is_not_null()).sum()
+            others["norm"] = pl.when(columns == self._any["dim"]).then(
+                pl.col("norm").pow(2).sum().sqrt()
+            )
         merged = frame.group_by(keys).agg(
             pl.col(*summed, "drift", "width").sum(),
             pl.col("counts").any(),
@@ -155,6 +162,7 @@ class TableMerge:
             "first_step": pl.col("first_step").min(),
             **{name: pl.col(name).max() for name in ("last_step", "count_from", "drift_from")},
             **{name: pl.col(name).max() for name in ("trained", "raw_id")},
+            "norm": pl.col("norm").nan_max(),
         }
         rows = self._combined(rows, ["row"], ["count", "eval_count"], **spans).filter(looked_up)
         rows = rows if rows["row"].is_sorted() else rows.sort("row")
@@ -253,6 +261,18 @@ class TableMerge:
         gaps = values.group_by("row", "column").agg(gap=pl.col("now").max() - pl.col("now").min())
         return float(gaps["gap"].to_numpy().max(initial=0))
 
+    def _health(self) -> Frames:
+        health, spectrum = self._frame("health"), self._frame("spectrum")
+        if len(self._parts) == 1 and not self._shared:
+            return {
+                "health": health.with_columns(pl.col("exact") & self._settled),
+                "spectrum": spectrum,
+            }
+        if self._split and sum(self._width.values()) < self._any["dim"] * len(self.counted):
+            return {"health": empty("health"), "spectrum": empty("spectrum")}
+        shards = {rank: (self._first_row[rank], block) for rank, block in self._block.items()}
+        return _merge_history.health(health, spectrum, shards, self._split)
+
     def totals(self) -> Json:
         """The facts that need no frames."""
         return {
@@ -285,8 +305,15 @@ class TableMerge:
         non_finite = max(
             int((~rows["drift"].is_finite()).sum()), *(f["non_finite_rows"] for f in held), 0
         )
+        traffic, traffic_frames = _merge_history.traffic(
+            self._every, self._frame("windows"), self._frame("ids"), rows if len(held) > 1 else None
+        )
+        pair_level = max(self._of("pair_level"), default=0)
         facts = {
             **self.totals(),
+            **traffic,
+            "pair_level": pair_level,
+            "heat_is_sampled": any(facts.get("heat_is_sampled") for facts in held),
             **largest,
             **_merge_facts.merged(
                 held or [self._any], list(self.counted.values()), self._vector_gap()
@@ -307,5 +334,8 @@ class TableMerge:
             "probes": probes,
             "vectors": self._vectors(rows),
             "labels": self._frame("labels").unique("row", keep="first").sort("row"),
+            **traffic_frames,
+            **self._health(),
+            "pairs": _merge_history.pairs(self._frame("pairs", counted_only=True), pair_level),
         }
         return facts, frames

@@ -14,7 +14,7 @@ from pyarrow import parquet
 from recviz.count._summary import DriftPoint, RowLines, TableSummary, heat_shift
 from recviz.run._store._frames import OPTIONAL, SCHEMAS
 
-Columns = Mapping[str, Any]
+Columns = Mapping[str, Any] | np.ndarray
 
 # The system's allocator is safe in a process that is forked while another thread uses it.
 _POOL = pa.system_memory_pool()
@@ -51,6 +51,11 @@ def groups_of(table: TableSummary, lines: RowLines) -> dict[str, Columns]:
             now=vectors.now.ravel(),
         ),
         "labels": dict(row=labels.rows, label=labels.text) if labels else dict(row=[], label=[]),
+        "windows": table.traffic.windows,
+        "ids": table.traffic.sample,
+        "health": table.health.points,
+        "spectrum": table.health.spectrum,
+        "pairs": vars(table.pairs),
     }
 
 

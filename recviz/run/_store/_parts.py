@@ -53,6 +53,7 @@ class Parts:
         for rank, manifest in zip(steps, manifests, strict=True):
             for facts in manifest["tables"]:
                 own = facts if manifest["version"] >= 3 else _frames.upgraded(facts)
+                own = own if manifest["version"] >= 5 else _frames.SINCE_5 | own
                 self._facts.setdefault(facts["name"], {})[rank] = own
         for name, parts in self._facts.items():
             if len({(facts["rows"], facts["dim"]) for facts in parts.values()}) > 1:
@@ -168,7 +169,6 @@ class SummaryParts(Parts):
         merge = TableMerge(parts, self._timing)
         facts, merged = merge.result(frames, self.steps, with_most_moved=True)
         table = _frames.table_of(facts, merged, self.steps)[0]
-        table = replace(table, heat_is_sampled=any(f["heat_is_sampled"] for f in parts.values()))
         if merge.has_replicas:
             self._known.touched[name] = table.touched
             return table

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from recviz import _storage
 from recviz.count._summary import Summary, TableSummary
+from recviz.count._timeline import records
 from recviz.run._store import _files, _parquet
 from recviz.run._store._frames import OPTIONAL, SCHEMAS, Frames, Json
 
@@ -32,6 +33,8 @@ _RECORDS = {
     )
     for group, schema in _GROUPS.items()
 }
+# Format version 4 has these pieces alone, and its rows have no `norm`.
+_GROUPS_4 = ("rows", "drift", "heat", "trail", "trace", "reuse", "probes", "vectors", "popularity")
 
 
 # The facts that merging totals needs. A table's other facts are packed with its groups.
@@ -63,7 +66,6 @@ def _pieces(table: TableSummary, facts: Json) -> list[bytes]:
         **{name: value for name, value in facts.items() if name not in _AT_HAND},
         "untrained_lookups": table.untrained_lookups,
         "heavy": heavy if np.isfinite(heavy) else 0,
-        "heat_is_sampled": table.heat_is_sampled,
     }
     labels = [np.asarray(groups["labels"][name]).tolist() for name in ("row", "label")]
     return [*pieces, _json(labels), _json(more)]
@@ -103,16 +105,16 @@ def read(path: _storage.Place) -> Contents:
 
 
 def _frame(group: str, pieces: Mapping[int, memoryview]) -> pl.DataFrame:
-    records = np.frombuffer(b"".join(pieces.values()), _RECORDS[group])
-    nulls = {name: records[name] == -1 for name in OPTIONAL if name in _GROUPS[group]}
+    lines = np.frombuffer(b"".join(pieces.values()), _RECORDS[group])
+    nulls = {name: lines[name] == -1 for name in OPTIONAL if name in _GROUPS[group]}
     if "measured" in _GROUPS[group]:
-        nulls["drift"] = ~records["measured"]
+        nulls["drift"] = ~lines["measured"]
     columns = {
-        name: pl.Series(pa.array(records[name].copy(), mask=nulls.get(name)))
+        name: pl.Series(pa.array(lines[name].copy(), mask=nulls.get(name)))
         for name in _GROUPS[group]
         if name != "measured"
     }
-    lengths = [len(piece) // records.itemsize for piece in pieces.values()]
+    lengths = [len(piece) // lines.itemsize for piece in pieces.values()]
     return pl.DataFrame({**columns, "rank": np.array(list(pieces), np.int32).repeat(lengths)})
 
 
@@ -128,6 +130,14 @@ def features_of(file: Contents) -> list[Json]:
     return list(json.loads(bytes(text)))
 
 
+def _upgraded(pieces: Sequence[memoryview]) -> list[memoryview]:
+    old, kind = dict(zip(_GROUPS_4, pieces, strict=True)), _RECORDS["rows"]
+    rows = np.frombuffer(old["rows"], [column for column in kind.descr if column[0] != "norm"])
+    columns = (-1 if name == "norm" else rows[name] for name in _GROUPS["rows"])
+    old["rows"] = records(kind, len(rows), *columns).view(np.uint8).data
+    return [old.get(group, memoryview(b"")) for group in _GROUPS]
+
+
 def table_of(
     parts: Mapping[int, Json], data: Mapping[int, bytes | memoryview]
 ) -> tuple[dict[int, Json], Frames]:
@@ -137,6 +147,7 @@ def table_of(
     labels: dict[int, str] = {}
     for rank, facts in parts.items():
         *groups, named, more = _unpacked(data[rank], *facts["packed"])
+        groups = _upgraded(groups) if len(groups) == len(_GROUPS_4) else groups
         whole[rank] = facts | json.loads(bytes(more))
         labels.update(zip(*json.loads(bytes(named)), strict=True))
         for group, piece in zip(pieces.values(), groups, strict=True):

@@ -14,10 +14,12 @@ import numpy as np
 
 from recviz.count._estimates import most_moved
 from recviz.count._hashing import in_sample, in_trace
+from recviz.count._health import Health
 from recviz.count._summary import (
     FOLLOWED,
     HEAVY,
     TYPICAL,
+    IdPairs,
     Labels,
     RowHistory,
     RowLines,
@@ -25,6 +27,8 @@ from recviz.count._summary import (
     TableSummary,
     least,
 )
+from recviz.count._timeline import Traffic
+from recviz.count._timeline import thinned as thinned_sample
 from recviz.run._record import Record
 
 _Arrays = TypeVar("_Arrays")
@@ -33,6 +37,8 @@ _Arrays = TypeVar("_Arrays")
 _ROWS, _LOOKUPS, _TRACED, _CELLS = 4096, 8192, 16_384, 16_384
 # And at each checkpoint: typical, followed and untouched rows. And the rows with a vector.
 _TYPICAL, _FOLLOWED, _UNTOUCHED, _VECTORS = 512, 20, 64, 100
+# For all ranks together: a feature's sampled lookups, ids with their rows, and points of health.
+_FEATURE_LOOKUPS, _PAIRS, _POINTS = 32_768, 32_768, 4096
 # Each shard gives a whole list's worth of hot rows, since it may have all of the hottest.
 _LISTED = 50
 # Up to this many replicas of a shard each give its full share.
@@ -69,6 +75,29 @@ def _heat(heat: np.ndarray, cells: float, phase: float) -> np.ndarray:
     every = ceil(heat.sum() / cells)
     ticks = (heat.ravel().cumsum() + int(phase * every)) // every
     return np.asarray(np.diff(ticks, prepend=0).reshape(heat.shape) * every)
+
+
+def _traffic(traffic: Traffic, ranks: int) -> Traffic:
+    sample = traffic.sample
+    more = _halvings(np.bincount(sample["feature"]), max(_FEATURE_LOOKUPS / ranks, 64))
+    halvings = sample["halvings"] + more[sample["feature"]]
+    return replace(traffic, sample=thinned_sample(sample, halvings))
+
+
+def _pairs(pairs: IdPairs, ranks: int) -> IdPairs:
+    rows = len(np.unique(pairs.row))
+    more = min(_halvings(len(pairs.row), max(_PAIRS / ranks, 1024)), _halvings(rows, 32))
+    halvings = pairs.halvings + int(more)
+    kept = in_sample(pairs.row, halvings)
+    return replace(_some(pairs, kept, "raw_id", "row", "lookups"), halvings=halvings)
+
+
+def _health(health: Health, ranks: int) -> Health:
+    """With many ranks, the last points, and one for each time that the run has doubled."""
+    steps = health.points["step"]
+    if len(steps) * ranks <= _POINTS:
+        return health
+    return replace(health, points=health.points[(steps & steps + 1 == 0) | (steps == steps[-1])])
 
 
 def _table(
@@ -111,6 +140,8 @@ def _table(
         reuse_trace=replace(trace, halvings=traced),
         row_history=history,
         vectors=_some(vectors, hottest),
+        pairs=_pairs(table.pairs, ranks),
+        health=_health(table.health, ranks),
         labels=Labels(lines.row[named], texts[named]),
     )
     return thin, halvings
@@ -131,6 +162,6 @@ def thinned(whole: Summary | Record, ranks: int) -> tuple[Summary, list[int]]:
             lines, level = table.lines, max(table.halvings, table.drift_halvings)
         if table.shards:
             table, level = _table(table, lines, level, fed[table.name], ranks)
-        tables.append(table)
+        tables.append(replace(table, traffic=_traffic(table.traffic, ranks)))
         halvings.append(level)
     return replace(summary, tables=tuple(tables)), halvings

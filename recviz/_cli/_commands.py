@@ -1,0 +1,113 @@
+"""`recviz report`, `profile` and `diff`. Each returns its exit status."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from math import isfinite
+from typing import TYPE_CHECKING, Any
+
+import recviz
+from recviz._kinds import kinds_named
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def _lines(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    """JSON has no NaN or infinity, so those go as text."""
+    return [
+        {k: str(v) if isinstance(v, float) and not isfinite(v) else v for k, v in line.items()}
+        for line in frame.to_dicts()
+    ]
+
+
+def _write_page(shown: recviz.Run | recviz.Changes, path: str | None) -> None:
+    if path is not None:
+        shown.to_html(path)
+        print(f"Wrote {path}", file=sys.stderr)
+
+
+def _reported(run: recviz.Run, options: Namespace, **more: pl.DataFrame) -> int:
+    from recviz.run._text import as_text
+
+    muted = (*run._record.summary.muted, *kinds_named(options.mute))
+    summary = replace(run._record.summary, muted=muted)
+    run = recviz.Run(replace(run._record, summary=summary))
+    findings, ranks = run.findings(), run.ranks()
+    _write_page(run, options.html)
+    if options.json:
+        frames = {"tables": run.tables(), "findings": findings, "ranks": ranks, **more}
+        lines = {name: _lines(frame) for name, frame in frames.items()}
+        print(json.dumps({"steps": run.steps, **lines, "notes": run.notes}, indent=2))
+    else:
+        print(as_text("Run", summary, every_finding=True))
+    if options.fail_on is None:
+        return 0
+    causes = []
+    if grave := sum(severity in ("error", options.fail_on) for severity in findings["severity"]):
+        causes.append(f"findings that are as grave as {options.fail_on}: {grave:,}")
+    # A job that broke off, or never stepped, has no findings for want of data.
+    if troubled := sorted({"failed", "stale", "missing"} & set(ranks["status"])):
+        causes.append(f"ranks that are {' or '.join(troubled)}")
+    if not run.steps:
+        causes.append("no step was recorded")
+    if causes:
+        print(f"recviz: failing, for {'; '.join(causes)}.", file=sys.stderr)
+    return int(bool(causes))
+
+
+def report(options: Namespace) -> int:
+    return _reported(recviz.load(options.path), options)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def profile(options: Namespace) -> int:
+    from recviz._storage import place
+    from recviz.run._store._files import check_free
+    from recviz.run._text import aligned
+
+    if options.out is not None:
+        check_free(place(options.out))
+    pairs = [name.partition("=") for name in _names(options.features)]
+    run = recviz.profile(
+        options.files,
+        {feature.strip(): (table or feature).strip() for feature, _, table in pairs},
+        options.time,
+        options.batch_size,
+        memory=options.memory,
+        separator="\t" if options.separator in ("\\t", "tab") else options.separator,
+        list_separator=options.list_separator,
+        time_format=options.time_format,
+        mute=options.mute,
+    )
+    if options.out is not None:
+        run.save(options.out)
+        print(f"Saved the run in {options.out}", file=sys.stderr)
+    status = _reported(run, options, sizing=(sizing := run.sizing()))
+    if not options.json:
+        columns = sizing.select("table", "rows_90", "rows_99", "expected_touched", "exact").rows()
+        grid = [
+            (name, *(f"{'' if exact else '~'}{n:,}" for n in own)) for name, *own, exact in columns
+        ]
+        header = ("table", "rows for 90%", "rows for 99%", "ids to expect, at least")
+        print("", *aligned([header, *grid]), sep="\n")
+    return status
+
+
+def diff(options: Namespace) -> int:
+    changes = recviz.diff(
+        *(options.before, options.after),
+        tables=options.tables and _names(options.tables),
+        allow_pickle=options.allow_pickle,
+        memory=options.memory,
+    )
+    _write_page(changes, options.html)
+    content = {"tables": _lines(changes.tables()), "notes": changes.notes}
+    print(json.dumps(content, indent=2) if options.json else changes)
+    return 0

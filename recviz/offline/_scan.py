@@ -1,0 +1,161 @@
+"""Compares two matrices in one pass, a chunk of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recviz.count._hashing import in_trace
+from recviz.count._health import norms
+from recviz.count._summary import DriftPoint, Labels, Vectors, drift_point, least
+from recviz.offline._matrices import Matrix
+from recviz.run._change import ChangedRows, TableChange
+
+# Values in a chunk. Both sides and their difference then stay in a core's own cache.
+_CHUNK = 1 << 17
+_MOVED, _EXAMPLES, _LINE_BYTES = 100, 5, 24
+_LEAST_SAMPLE, _SAMPLE_VALUES = 4096, 1 << 22
+
+
+class Chunk(NamedTuple):
+    first_row: int
+    before: np.ndarray
+    after: np.ndarray
+    # Counted from `first_row`: those that changed, and those that are not finite now.
+    changed: ChangedRows
+    broken: np.ndarray
+
+
+def _floats(values: Tensor) -> np.ndarray:
+    return (values if values.dtype == torch.float64 else values.float()).numpy()
+
+
+def _compared(first_row: int, before: np.ndarray, after: np.ndarray) -> Chunk:
+    with np.errstate(all="ignore"):
+        drift = norms(after - before)
+        rows, broken = np.flatnonzero(drift != 0), np.flatnonzero(~np.isfinite(drift))
+        if len(broken):
+            old, new = before[broken], after[broken]
+            same = ((old == new) | np.isnan(old) & np.isnan(new)).all(axis=1)
+            rows, broken = np.setdiff1d(rows, broken[same]), broken[~np.isfinite(new).all(axis=1)]
+        most = 2 * len(rows) > len(drift)
+        old, new = (own if most else own.take(rows, axis=0) for own in (before, after))
+        sizes = norms(old), norms(new)
+        cosine = np.einsum("ij,ij->i", old, new) / sizes[0] / sizes[1]
+        if (vast := np.isinf(sizes[0] * sizes[1].astype(before.dtype))).any():
+            cosine[vast] = np.einsum(
+                "ij,ij->i", old[vast] / sizes[0][vast, None], new[vast] / sizes[1][vast, None]
+            )
+        figures = np.stack([drift if most else drift[rows], cosine.clip(-1, 1), *sizes])
+    figures = figures.take(rows, axis=1) if most and len(rows) < len(drift) else figures
+    return Chunk(first_row, before, after, ChangedRows(rows, figures), broken)
+
+
+def chunks(before: Matrix, after: Matrix) -> Iterator[Chunk]:
+    """Over the rows of `before`. Each one's values last until the next."""
+    (rows, dim), readers = before.shape, (before.reader(), after.reader())
+    for start in range(0, rows, size := max(_CHUNK // dim, 1)):
+        yield _compared(start, *(_floats(read(start, min(start + size, rows))) for read in readers))
+
+
+def joined(parts: list[ChangedRows]) -> ChangedRows:
+    none = ChangedRows(np.zeros(0, np.int64), np.zeros((4, 0), np.float32))
+    return ChangedRows(*(np.hstack(own) for own in zip(none, *parts, strict=True)))
+
+
+class _Sample:
+    """Arrays whose first axis is rows, for up to `most` rows: all of them, or a uniform sample."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._size, self.halvings = most, 0, 0
+        self.parts: list[list[np.ndarray]] = []
+
+    def wanted(self, rows: np.ndarray) -> np.ndarray | slice:
+        return np.flatnonzero(in_trace(rows, self.halvings)) if self.halvings else slice(None)
+
+    def add(self, rows: np.ndarray, *arrays: np.ndarray) -> None:
+        if len(rows) or not self.parts:
+            self.parts.append([rows, *arrays])
+        self._size += len(rows)
+        while self._size > self._most:
+            self.halvings += 1
+            for part in self.parts:
+                kept = self.wanted(part[0])
+                part[:] = [own[kept] for own in part]
+            self._size = sum(len(part[0]) for part in self.parts)
+
+    def vectors(self) -> Vectors:
+        return Vectors(*map(np.concatenate, zip(*self.parts, strict=True)))
+
+
+class _MostMoved:
+    def __init__(self, dim: int) -> None:
+        self.lines, self.broken, self.vectors = joined([]), joined([]), Vectors.none(dim)
+
+    def add(self, chunk: Chunk) -> None:
+        (rows, figures), first = chunk.changed, chunk.first_row
+        bar = self.lines.figures[0, -1] if len(self.lines.row) == _MOVED else 0
+        if not len(at := np.flatnonzero(~(figures[0] <= bar))):
+            return
+        finite = np.isfinite(figures[0, at])
+        odd, at = at[~finite][: _MOVED // 2 - len(self.broken.row)], at[finite]
+        self.broken = joined([self.broken, ChangedRows(first + rows[odd], figures[:, odd])])
+        at = at[least(-figures[0, at], _MOVED)]
+        both = joined([self.lines, ChangedRows(first + rows[at], figures[:, at])])
+        best = least(-both.figures[0], _MOVED)
+        self.lines = ChangedRows(both.row[best], both.figures[:, best])
+        pairs = (self.vectors.start, chunk.before), (self.vectors.now, chunk.after)
+        self.vectors = Vectors(
+            self.lines.row, *(np.concatenate([kept, new[rows[at]]])[best] for kept, new in pairs)
+        )
+
+
+def compare(
+    name: str,
+    before: Matrix,
+    after: Matrix,
+    labels: Labels | None,
+    memory: int,
+    advance: Callable[[int], None],
+) -> TableChange:
+    """It keeps the changed rows' figures in `memory` bytes, and tells `advance` of each value."""
+    (rows, dim), changed, non_finite = before.shape, 0, 0
+    broken: list[int] = []
+    lines, moved = _Sample(max(memory // _LINE_BYTES, _LEAST_SAMPLE)), _MostMoved(dim)
+    size = max(min(_LEAST_SAMPLE, _SAMPLE_VALUES // dim), 256)
+    samples = _Sample(size), _Sample(size)
+    for chunk in chunks(before, after):
+        (own, figures), first = chunk.changed, chunk.first_row
+        changed, non_finite = changed + len(own), non_finite + len(chunk.broken)
+        broken += (first + chunk.broken[: _EXAMPLES - len(broken)]).tolist()
+        at = lines.wanted(first + own)
+        lines.add(first + own[at], figures.T[at])
+        moved.add(chunk)
+        still = np.ones(len(chunk.after), bool)
+        still[own] = False
+        for sample, some in zip(samples, (own, np.flatnonzero(still)), strict=True):
+            some = some[sample.wanted(first + some)]
+            sample.add(first + some, chunk.before[some], chunk.after[some])
+        advance(chunk.after.size)
+    read = after.reader()
+    for start in range(rows, after.shape[0], step := max(_CHUNK // dim, 1)):
+        added = _floats(read(start, min(start + step, after.shape[0])))
+        odd = start + np.flatnonzero(~np.isfinite(added).all(axis=1))
+        non_finite, broken = non_finite + len(odd), broken + odd[: _EXAMPLES - len(broken)].tolist()
+    kept = joined([ChangedRows(own, figures.T) for own, figures in lines.parts])
+    most = joined([moved.broken, moved.lines])
+    drift = drift_point(0, kept.figures[0], most.figures[0], not lines.halvings)
+    return TableChange(
+        *(name, rows, after.shape[0] - rows, dim, changed, non_finite),
+        broken_rows=tuple(broken),
+        drift=drift or DriftPoint(0, 0.0, 0.0, 0.0, 0.0, True),
+        lines=kept,
+        moved=most,
+        vectors=moved.vectors,
+        samples=(samples[0].vectors(), samples[1].vectors()),
+        labels=labels,
+    )

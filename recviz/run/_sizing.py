@@ -1,0 +1,62 @@
+"""How many rows a table's traffic needs, and how many more are to come."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+
+from recviz.count._estimates import weights_of
+from recviz.count._summary import RowLines, Summary, TableSummary
+from recviz.run._views import lookups_by_group
+
+_COLUMNS = {
+    "table": pl.String,
+    **dict.fromkeys(("rows", "touched", "rows_90", "rows_99", "expected_touched"), pl.Int64),
+    "next_new_share": pl.Float64,
+    "exact": pl.Boolean,
+}
+_POINTS = 128
+
+
+def _rows_with(table: TableSummary, lookups: int) -> int:
+    return int(table.popularity.rows[table.popularity.least == lookups].sum())
+
+
+def expected_touched(table: TableSummary) -> int:
+    """Many rows seen once and few twice mean that more are coming (Chao's lower bound)."""
+    scale = 1 << table.halvings
+    once, twice = (_rows_with(table, lookups) / scale for lookups in (1, 2))
+    expected = table.touched + round(once * max(once - 1, 0) / (2 * (twice + 1)) * scale)
+    # A profile has a row for each id, however many there will be.
+    return expected if table.traits.id_type and table.traits.remapped else min(expected, table.rows)
+
+
+def served(table: TableSummary) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers of the hottest rows from 0, and their lookups. Between them it is a straight line."""
+    rows, lookups = table.popularity.rows, lookups_by_group(table)
+    return np.append(0, rows.cumsum()), np.append(0, lookups.cumsum())
+
+
+def rows_for(table: TableSummary, percent: int) -> int:
+    rows, lookups = served(table)
+    return int(np.ceil(np.interp(lookups[-1] * percent / 100, lookups, rows) - 1e-6))
+
+
+def growth(table: TableSummary, lines: RowLines) -> tuple[np.ndarray, np.ndarray]:
+    """Some numbers of steps from 0, and the rows that had been touched after so many."""
+    steps = np.unique(np.linspace(0, table.steps, _POINTS + 1).round().astype(np.int64))
+    weights = weights_of(table, lines, table.popularity.heavy)
+    first = np.searchsorted(steps, lines.first_step, side="right")
+    return steps, np.bincount(first, weights, len(steps))[: len(steps)].cumsum().astype(np.int64)
+
+
+def sizing_frame(summary: Summary) -> pl.DataFrame:
+    lines = [
+        (
+            *(t.name, t.rows, t.touched, rows_for(t, 90), rows_for(t, 99), expected_touched(t)),
+            _rows_with(t, 1) / t.lookups if t.lookups else None,
+            t.is_exact and not t.traits.read_directly,
+        )
+        for t in summary.tables
+    ]
+    return pl.DataFrame(lines, schema=_COLUMNS, orient="row")
