@@ -2,16 +2,19 @@
 
 python benchmarks/offline.py [profile] [diff] [--lines 50000000] [--folder DIR]
 
-Each measurement has a process of its own, for its peak memory. Files are in the page cache.
+Each measurement has a process of its own, for its peak memory. Checkpoints are read from the disk,
+as those larger than memory must be, and then from the page cache.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,10 +28,14 @@ _FILE_LINES, _ROWS, _DIM = 10_000_000, 8_000_000, 64
 LOGS = {"integers": ["user", "item", "store"], "64-bit": ["wide"], "text": ["name"]}
 
 
-def _timed(work: Callable[..., object], *args: Any) -> tuple[float, float]:
-    if work in (_diff, _read):
-        recviz.diff  # noqa: B018  Importing torch is not part of either.
-    recviz.profile  # noqa: B018
+def _import(name: str = "profile") -> object:
+    return getattr(recviz, name)
+
+
+def _timed(
+    first: Callable[[], object], work: Callable[..., object], *args: Any
+) -> tuple[float, float]:
+    first()
     start = time.perf_counter()
     work(*args)
     seconds = time.perf_counter() - start
@@ -36,10 +43,12 @@ def _timed(work: Callable[..., object], *args: Any) -> tuple[float, float]:
     return seconds, int(peak) / 1e3
 
 
-def measured(work: Callable[..., object], *args: Any) -> tuple[float, float]:
-    """Seconds, and peak megabytes."""
+def measured(
+    work: Callable[..., object], *args: Any, first: Callable[[], object] = _import
+) -> tuple[float, float]:
+    """Seconds, and peak megabytes. What comes `first` is not timed."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_timed, work, *args).result()
+        return pool.submit(_timed, first, work, *args).result()
 
 
 def _write_log(folder: Path, lines: int) -> None:
@@ -93,6 +102,15 @@ def _load(folder: Path) -> None:
         (folder / name).read_bytes()
 
 
+def _put_in(where: str, folder: Path) -> None:
+    _import("diff")
+    _read(folder)
+    for path in folder.iterdir() if where == "disk" else ():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def report(name: str, ours: tuple[float, float], **peers: tuple[float, float]) -> None:
     against = "; ".join(
         f"{ours[0] / seconds:.1f}× {peer} ({seconds:.1f} s, {peak:,.0f} MB)"
@@ -116,8 +134,13 @@ def main() -> None:
     for share in (0.1, 1.0) if "diff" in arguments.jobs else ():
         with TemporaryDirectory(dir=arguments.folder) as name:
             measured(_write_checkpoints, folder := Path(name), share)
-            peers = {"streaming": measured(_read, folder), "loading": measured(_load, folder)}
-            report(f"diff, {share:.0%} of the rows changed", measured(_diff, folder), **peers)
+            for where in ("disk", "cache"):
+                ours, *peers = (
+                    measured(work, folder, first=partial(_put_in, where, folder))
+                    for work in (_diff, _read, _load)
+                )
+                title = f"diff from the {where}, {share:.0%} of the rows changed"
+                report(title, ours, streaming=peers[0], loading=peers[1])
 
 
 if __name__ == "__main__":

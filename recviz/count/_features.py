@@ -179,7 +179,8 @@ class Features:
         batches.padding[keys] = padding
         stride, step, flags = batches.stride[keys], batches.step[keys], batches.flags[keys]
         sizes = (batches.stop - batches.start)[keys]
-        self._find_strays(batches, keys[sizes > 0], self._owners[feature[sizes > 0]])
+        limited = np.flatnonzero((sizes > 0) & (self._limits[self._owners[feature]] < _NO_LIMIT))
+        self._find_strays(batches, keys[limited], self._owners[feature[limited]])
         _tally(self._strides, feature, stride)
         even = (batches.first_bag[keys] < 0) & (batches.padding[keys] < 0)
         _tally(self._lengths, feature[even], (sizes // stride.clip(min=1))[even], stride[even])
@@ -208,6 +209,9 @@ class Features:
         np.maximum.at(self._lasts, feature, np.stack(lasts, axis=1))
 
     def _find_strays(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
+        # `reduceat` also goes over what lies between two keys, so they must be in their ids' order.
+        order = batches.start[keys].argsort(kind="stable")
+        keys, features = keys[order], features[order]
         # As unsigned numbers, negative ids are the largest. A buffer ends with a spare id.
         edges = np.stack([batches.start[keys], batches.stop[keys]], axis=1).ravel()
         ids = batches.ids[: edges.max(initial=0) + 1].view(np.uint64)

@@ -16,7 +16,7 @@ from recviz.offline._matrices import Matrix
 from recviz.run._change import ChangedRows, TableChange
 
 # Values in a chunk. Both sides and their difference then stay in a core's own cache.
-_CHUNK = 1 << 17
+_CHUNK = 1 << 18
 _MOVED, _EXAMPLES, _LINE_BYTES = 100, 5, 24
 _LEAST_SAMPLE, _SAMPLE_VALUES = 4096, 1 << 22
 
@@ -70,26 +70,33 @@ def joined(parts: list[ChangedRows]) -> ChangedRows:
 class _Sample:
     """Arrays whose first axis is rows, for up to `most` rows: all of them, or a uniform sample."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._size, self.halvings = most, 0, 0
-        self.parts: list[list[np.ndarray]] = []
+    def __init__(self, most: int, at_once: int) -> None:
+        self._most, self._room, self._size, self.halvings = most, most + at_once, 0, 0
+        self._arrays: list[np.ndarray] = []
 
     def wanted(self, rows: np.ndarray) -> np.ndarray | slice:
         return np.flatnonzero(in_trace(rows, self.halvings)) if self.halvings else slice(None)
 
-    def add(self, rows: np.ndarray, *arrays: np.ndarray) -> None:
-        if len(rows) or not self.parts:
-            self.parts.append([rows, *arrays])
-        self._size += len(rows)
-        while self._size > self._most:
+    def add(self, *arrays: np.ndarray) -> None:
+        """The first has the rows."""
+        # Memory that is never written to costs nothing.
+        self._arrays = self._arrays or [
+            np.empty((self._room, *a.shape[1:]), a.dtype) for a in arrays
+        ]
+        start, self._size = self._size, self._size + len(arrays[0])
+        for at, new in enumerate(arrays):
+            if new.itemsize > self._arrays[at].itemsize:  # Squares that overflow make for float64.
+                self._arrays[at] = self._arrays[at].astype(new.dtype)
+            self._arrays[at][start : self._size] = new
+        if self._size > self._most:
             self.halvings += 1
-            for part in self.parts:
-                kept = self.wanted(part[0])
-                part[:] = [own[kept] for own in part]
-            self._size = sum(len(part[0]) for part in self.parts)
+            kept, self._size = self.arrays, 0
+            wanted = self.wanted(kept[0])
+            self.add(*(own[wanted] for own in kept))
 
-    def vectors(self) -> Vectors:
-        return Vectors(*map(np.concatenate, zip(*self.parts, strict=True)))
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [own[: self._size] for own in self._arrays]
 
 
 class _MostMoved:
@@ -125,9 +132,10 @@ def compare(
     """It keeps the changed rows' figures in `memory` bytes, and tells `advance` of each value."""
     (rows, dim), changed, non_finite = before.shape, 0, 0
     broken: list[int] = []
-    lines, moved = _Sample(max(memory // _LINE_BYTES, _LEAST_SAMPLE)), _MostMoved(dim)
+    step, moved = max(_CHUNK // dim, 1), _MostMoved(dim)
+    lines = _Sample(min(max(memory // _LINE_BYTES, _LEAST_SAMPLE), rows), step)
     size = max(min(_LEAST_SAMPLE, _SAMPLE_VALUES // dim), 256)
-    samples = _Sample(size), _Sample(size)
+    samples = _Sample(min(size, rows), step), _Sample(min(size, rows), step)
     for chunk in chunks(before, after):
         (own, figures), first = chunk.changed, chunk.first_row
         changed, non_finite = changed + len(own), non_finite + len(chunk.broken)
@@ -142,11 +150,11 @@ def compare(
             sample.add(first + some, chunk.before[some], chunk.after[some])
         advance(chunk.after.size)
     read = after.reader()
-    for start in range(rows, after.shape[0], step := max(_CHUNK // dim, 1)):
+    for start in range(rows, after.shape[0], step):
         added = _floats(read(start, min(start + step, after.shape[0])))
         odd = start + np.flatnonzero(~np.isfinite(added).all(axis=1))
         non_finite, broken = non_finite + len(odd), broken + odd[: _EXAMPLES - len(broken)].tolist()
-    kept = joined([ChangedRows(own, figures.T) for own, figures in lines.parts])
+    kept = ChangedRows(lines.arrays[0], lines.arrays[1].T)
     most = joined([moved.broken, moved.lines])
     drift = drift_point(0, kept.figures[0], most.figures[0], not lines.halvings)
     return TableChange(
@@ -156,6 +164,6 @@ def compare(
         lines=kept,
         moved=most,
         vectors=moved.vectors,
-        samples=(samples[0].vectors(), samples[1].vectors()),
+        samples=(Vectors(*samples[0].arrays), Vectors(*samples[1].arrays)),
         labels=labels,
     )
