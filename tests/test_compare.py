@@ -38,9 +38,10 @@ def replay(batches, names=("item",), prefix=None, training=True):
 
 def overlaps(a, b, hot):
     tops = [set(sorted(c, key=lambda row, c=c: (-c[row], row))[:hot]) for c in (a, b)]
+    sizes = a.total(), b.total()
     return {
         "hot_overlap": len(tops[0] & tops[1]) / hot,
-        "traffic_overlap": sum(min(a[row] / a.total(), b[row] / b.total()) for row in a),
+        "traffic_overlap": sum(min(a[row] / sizes[0], b[row] / sizes[1]) for row in a),
         "unseen_share": sum(n for row, n in a.items() if row not in b) / a.total(),
         "unseen_share_other": sum(n for row, n in b.items() if row not in a) / b.total(),
     }

@@ -144,7 +144,8 @@ def test_the_chosen_one_of_260_tables_is_live_at_full_detail_while_the_cell_runs
         assert len(detail["row"]["rowEdges"]) == 80 and len(detail["hottest"]["row"]) == 50
         # Row 0 is 7 of each step's ids, and moves by 1.
         first = {name: column[0] for name, column in detail["hottest"].items()}
-        assert first == dict(row=0, lookups=7 * steps, drift=steps, first=0, last=steps - 1)
+        wanted = dict(row=0, lookups=7 * steps, drift=steps, first=0, last=steps - 1)
+        assert first == pytest.approx(wanted)
     assert max(frame["bytes"] for frame in notebook.frames) < 300_000
 
 

@@ -101,9 +101,18 @@ def test_an_install_holds_every_source_file_and_only_under_recviz(source, site):
         for path in site.rglob("*")
         if path.is_file() and path.suffix != ".pyc" and ".dist-info/" not in path.as_posix()
     }
-    assert installed == expected | {Path("recviz/_native/_loops.abi3.so")}
+    assert installed == expected | {Path("recviz/_native/_loops.abi3.so"), Path("bin/recviz")}
     assert Path("recviz/py.typed") in installed
     assert {".js", ".css"} <= {path.suffix for path in installed}
+
+
+def test_an_install_has_the_command(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    (tmp_path / "log.csv").write_text("a\n007\n")
+    words = "profile", "log.csv", "--features", "a", "--html", "run.html"
+    assert "1 step, 1 table" in run(site / "bin/recviz", *words, cwd=tmp_path)
+    (tmp_path / "where.py").write_text("import sys; print(sys.modules['recviz._cli'].__file__)")
+    assert run(site / "bin/recviz", "run", "where.py", cwd=tmp_path).startswith(str(site))
 
 
 def test_an_install_needs_no_compiler(source, tmp_path, monkeypatch):

@@ -172,6 +172,67 @@ def test_the_keyboard_sorts_and_never_loses_its_place(chromium, faulty):
             assert page.locator(".recviz :focus").is_visible()
 
 
+def drawn(page, chart):
+    page.locator(f".{chart} .trace").first.wait_for(state="attached")
+    return page.locator(f".{chart} .rv-plot").evaluate("plot => [plot.data, plot.layout]")
+
+
+def shown_tabs(page):
+    page.locator(".rv-overview tbody tr").first.wait_for()
+    return page.locator(".rv-tabs button:visible").all_text_contents()
+
+
+@pytest.mark.browser
+def test_a_shift_leads_to_its_timeline_and_a_profile_shows_times(chromium, tmp_path):
+    ids = np.random.default_rng(0).integers(500, size=(2, 200 * 64))
+    ids[1, 120 * 64 :] = 7
+    days = pl.Series(np.arange(200).repeat(64)).cast(pl.Date)
+    frame = pl.DataFrame({"steady": ids[0], HOSTILE: ids[1], "day": days})
+    run = recviz.profile(frame, {"item": ["steady", HOSTILE]}, "day", 64)
+    run.to_html(tmp_path / "run.html")
+    with opened(chromium, tmp_path / "run.html") as file:
+        page = file.page
+        assert shown_tabs(page) == ["Accessed rows", "Strides", "Timeline", "Cache"]
+        page.locator(".rv-finding", has_text="step 120 (1970-05-01)").click()
+        traces, layout = drawn(page, "rv-shares")
+        wanted = run.timeline().filter(feature=HOSTILE)["top_row_share"].to_list()
+        assert traces[1]["y"][:-1] == pytest.approx(wanted, rel=1e-3)
+        assert [shape["x0"] for shape in layout["shapes"]] == [120]
+        assert page.locator(".rv-shares .xtick").first.text_content() == "1970-02-03"
+        assert page.locator(".rv-lead select").input_value() == HOSTILE
+        page.locator(".rv-lead select").select_option("steady")
+        file.until("!document.querySelector('.rv-shares .rv-plot').layout.shapes?.length")
+        assert page.locator("main :is(b, script, a[href*=example])").count() == 0
+
+
+@pytest.mark.browser
+def test_health_and_two_checkpoints_are_drawn(chromium, tmp_path):
+    before = {"item.weight": torch.randn(1, 16) + 0.25 * torch.randn(400, 16)}
+    model = nn.ModuleDict({"item": nn.Embedding.from_pretrained(before["item.weight"].clone())})
+    with recviz.track(model) as tracker:
+        model["item"](torch.arange(400))
+    tracker.snapshot().to_html(tmp_path / "run.html")
+    with opened(chromium, tmp_path / "run.html") as file:
+        file.page.locator(".rv-finding", has_text="point one way").click()
+        wanted = tracker.snapshot().health()["mean_cosine"].to_list()
+        assert drawn(file.page, "rv-mean_cosine")[0][2]["y"] == pytest.approx(wanted, abs=1e-3)
+        assert len(drawn(file.page, "rv-spectrum")[0][0]["x"]) == 16
+
+    model["item"].weight.data[:100] += torch.arange(1, 101)[:, None] / 4
+    model["item"].weight.data[200] = torch.nan
+    recviz.diff(before, model, {"item": {99: HOSTILE}}).to_html(tmp_path / "diff.html")
+    with opened(chromium, tmp_path / "diff.html") as file:
+        page = file.page
+        assert shown_tabs(page) == ["Drift", "Health"]
+        assert page.locator(".rv-totals").text_content() == "1 table · 101 changed rows"
+        assert sum(drawn(page, "rv-distances")[0][0]["customdata"]) == 100
+        lines = [line.split("\t")[:3] for line in page.locator(".rv-moved tr").all_inner_texts()]
+        assert lines[1:3] == [["200", "", "NaN"], ["99", HOSTILE, "100"]]
+        page.locator(".rv-tabs").get_by_text("Health").click()
+        traces, _ = drawn(page, "rv-norm_p50")
+        assert [trace["name"] for trace in traces] == ["changed", "unchanged", "largest"]
+
+
 def test_the_file_is_headed_by_the_runs_name_and_date(tmp_path):
     simulated.run(2).save(tmp_path / "tuesday")
     simulated.edit(tmp_path / "tuesday", time=1_702_900_000)

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import ranks_job
 import simulated
@@ -74,6 +75,22 @@ def test_merged_ranks_equal_the_oracles(name, job, tmp_path):
         assert run.rows(table).select("row", "count", "first_step", "last_step").rows() == wanted
         weights = [torch.tensor(each[table]) for each in both[0]["weights"]]
         zoo.assert_drift(run, table, weights[0], weights[-1])
+
+        norms = weights[-1][list(rows)].norm(dim=1)
+        np.testing.assert_allclose(run.rows(table)["norm"], norms, rtol=1e-5)
+        health = run.health().filter(table=table).row(-1, named=True)
+        assert health["step"] == ranks_job.STEPS - 1 and health["update_ratio"] > 0
+        assert health["norm_p50"] == pytest.approx(norms.median().item(), rel=0.2)
+        assert (health["effective_rank"] is None) == name.endswith("column")
+
+        lines = run.timeline().filter(table=table).fill_null(0)
+        new = lines.group_by("first_step").agg(
+            pl.col("lookups").sum(), new=(pl.col("lookups") * pl.col("new_row_share")).sum()
+        )
+        for step, lookups, on_new in new.rows():
+            assert lookups == sum(steps.count(step) for steps in rows.values())
+            wanted = sum(s.count(step) for s in rows.values() if min(s) == step)
+            assert round(on_new) == (0 if "managed" in name else wanted)
 
         history = run.drift().filter(table=table)
         assert history["step"].to_list() == [0, 1, 3, 7, 15, 31, 33] and history["exact"].all()
@@ -155,7 +172,16 @@ def test_the_summaries_say_what_the_rows_do(name, job, monkeypatch):
     switches.take_every_log_for_large(monkeypatch)
     loads = switches.note_calls(monkeypatch, "load")
     run = recviz.load(job / name)
-    for frame in ("tables", "features", "shards", "ranks", "drift", "findings"):
+    for frame in (
+        "tables",
+        "features",
+        "shards",
+        "ranks",
+        "drift",
+        "findings",
+        "timeline",
+        "health",
+    ):
         assert_frame_equal(getattr(run, frame)(), getattr(whole, frame)())
     for table, order in product(run.tables()["table"], ("row", "popularity")):
         mine, theirs = (each.plot.heatmap(table, order=order).data[0] for each in (run, whole))

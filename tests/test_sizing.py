@@ -149,7 +149,15 @@ def test_sizing_matches_a_loop(seed):
         line = run.sizing().row(0, named=True)
         assert [line[name] for name in ("touched", "rows_90", "rows_99")] == [len(counts), *wanted]
         assert line["touched"] <= line["expected_touched"] == pytest.approx(3000, rel=0.2)
-        assert line["next_new_share"] == (counts == 1).sum() / len(ids)
+        if run.steps >= 8:
+            earlier = len(set(ids[: len(ids) * 3 // 4]))
+            assert line["recent_share"] == pytest.approx(1 - earlier / len(counts), abs=0.005)
         served, growth = run.plot.sizing().data
         assert served.y == pytest.approx(counts.cumsum()[served.x.astype(int) - 1] / len(ids))
         assert growth.y.tolist() == [len(set(ids[: steps * 500])) for steps in growth.x]
+
+
+def test_ids_that_always_come_several_times_are_still_seen_to_grow():
+    ids = np.random.default_rng(0).integers(5000, size=5000).repeat(20)
+    line = recviz.profile(pl.DataFrame({"a": ids}), "a").sizing().row(0, named=True)
+    assert line["touched"] < 3300 and line["expected_touched"] == pytest.approx(5000, rel=0.15)

@@ -210,7 +210,7 @@ def test_what_is_no_run(tmp_path):
         recviz.load(__file__)
 
 
-@pytest.mark.parametrize("name", [f"{kind}-v{n}" for n in (1, 2, 3, 4) for kind in ("run", "log")])
+@pytest.mark.parametrize("name", [f"{kind}-v{n}" for n in range(1, 6) for kind in ("run", "log")])
 @pytest.mark.parametrize("large", [False, True])
 def test_the_frozen_samples_open(name, large, monkeypatch):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
@@ -229,6 +229,10 @@ def test_the_frozen_samples_open(name, large, monkeypatch):
     assert run.history("item", "tea").rows() == [(1, 0, 1, 5), (1, 1, 2, 10)]
     assert run.ranks().rows() == [(0, 2, "finished", 3)]
     assert np.nansum(run.plot.heatmap("item").data[0].customdata[..., 0]) == 3
+    is_new = name.endswith("5")
+    assert run.rows("item")["norm"].to_list() == ([10, 5] if is_new else [None, None])
+    assert run.timeline().select("lookups", "new_row_share").rows() == [(1, 1), (2, 0.5)] * is_new
+    assert run.health().select("step", "norm_max").rows() == [(0, 5), (1, 10)] * is_new
 
 
 def test_the_frozen_samples_of_sampled_runs_open():
@@ -258,6 +262,16 @@ def test_the_frozen_sample_with_fields_and_raw_ids_opens():
         ("item", 10, 2, 1),
     ]
     assert run.features(by_call=True)["lookups"].to_list() == [3, 1]
+
+
+def test_the_frozen_samples_of_a_profile_and_of_hashed_ids_open():
+    """A line on each of three days; and the ids 1, 1 and 11 in ten rows."""
+    run = recviz.load(SAMPLES / "run-v5-profile")
+    assert run.rows("name").select("raw_id", "count").rows() == [("007", 2), ("7", 1)]
+    assert run.rows("signed").select("raw_id", "count").rows() == [(-1, 1), (2**62, 1)]
+    assert run.timeline().filter(feature="name")["time"].dt.day().to_list() == [1, 2, 3]
+    hashed = recviz.load(SAMPLES / "run-v5-hashed")
+    assert hashed.collisions("embedding").row(0) == pytest.approx((10, 2, 2, 1 / 3, True))
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_divergence_is_the_share_of_lookups_that_moved(moved):
         (lambda ids: ids * 0, "row 0 went from 0% of its lookups to 100%"),
         (lambda ids: ids % 500, "went to other rows"),
         (lambda ids: ids[:, :1], "mean bag length went from 4 to 1"),
-        (lambda ids: ids * 0 + 19_999, "empty bags went from 0% to 100%"),
+        (lambda ids: ids.where(torch.arange(64)[:, None] < 16, 19_999), "from 0% to 75%"),
     ],
 )
 def test_a_fault_is_named_and_dated(fault, words, at):
@@ -140,6 +140,12 @@ def test_a_fault_is_named_and_dated(fault, words, at):
     assert abs(found["step"] - at) <= 1 and words in found["message"]
     assert f"step {found['step']}" in found["message"]
     assert [shape.x0 for shape in run.plot.timeline().layout.shapes] == [found["step"]] * 6
+
+
+def test_a_feature_that_stops_is_warned_of_once():
+    run = tracked(lambda step: torch.randint(1, 5000, (64,)) * (step < 120), padding=0)
+    assert run.findings().select("kind", "step").rows() == [("empty_feature", 120)]
+    assert run.findings(mute="empty_feature").select("kind", "step").rows() == [("shift", 120)]
 
 
 def test_a_fault_that_ends_and_a_second_one_are_both_told():

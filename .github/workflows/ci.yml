@@ -10,22 +10,27 @@ permissions:
 
 jobs:
   test:
+    name: ${{ matrix.targets }}, Python ${{ matrix.python }}
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.11", "3.13"]
+        python: ["3.11"]
+        targets: [lint, unit, notebooks, browser]
+        include:
+          - { python: "3.10", targets: unit }
+          - { python: "3.13", targets: unit }
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.targets }}
         env:
           # PyPI's torch brings several gigabytes of CUDA libraries that the runner cannot use.
           TORCH_INDEX: https://download.pytorch.org/whl/cpu

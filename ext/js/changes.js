@@ -15,7 +15,7 @@ const figureColumn = (title, key, format = measure) => ({
   alarm: (line) => key !== "cosine" && typeof line[key] === "string",
 });
 const CHANGE_COLUMNS = [
-  ...ROW_COLUMNS.slice(0, 2),
+  ...ROW_COLUMNS.slice(0, 3),
   figureColumn("Drift", "drift"),
   figureColumn("Cosine", "cosine", (cosine) => finite(cosine)?.toFixed(2) ?? "–"),
   figureColumn("Norm before", "before"),

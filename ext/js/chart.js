@@ -55,12 +55,13 @@ export function outline(x, y) {
 }
 
 /** The shapes that mark the step that a finding names, if it names one. */
-export function stepMark(step) {
+export function stepMark(step, labelled = true) {
   if (step == null) return [];
   const label = { text: `step ${whole(step)} `, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top" };
   const line = { color: "#ff4f9a", width: 2, dash: "dash" };
   const font = { color: line.color };
-  return [{ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, label: { ...label, font } }];
+  const shape = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
+  return [labelled ? { ...shape, label: { ...label, font } } : shape];
 }
 
 /** What an axis of so many steps needs: times where the frame has them, and whole numbers. */

@@ -147,6 +147,7 @@ export function mountDashboard(host, { plotly, kernel }) {
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
     if (table.lookups || state.table != null) kernel?.look(table.index);
     overview.draw({ ...state, table });
+    findings.node.hidden = Boolean(frame.isDiff);
     if (!frame.isDiff) findings.draw(state);
     drill.node.hidden = frame.isDiff || !["access", "drift"].includes(state.tab);
     const { reveal, row, choice } = state;

@@ -10,10 +10,10 @@ import { createRowList, ROW_COLUMNS } from "./rowlist.js";
 
 const stepColumn = (title, key) => ({ title, value: (l) => l[key], text: (l) => whole(l[key]) });
 const CHOSEN_COLUMNS = [
-  ...ROW_COLUMNS.slice(0, 4),
+  ...ROW_COLUMNS.slice(0, 5),
   stepColumn("First step", "first"),
   stepColumn("Last step", "last"),
-  ...ROW_COLUMNS.slice(5),
+  ...ROW_COLUMNS.slice(6),
 ];
 
 function knownRows({ detail }) {

@@ -1,7 +1,7 @@
 // The panel of a table's health: its rows' norms, updates and directions, and its spectrum.
 
 import { absence, createChart, stepAxis, stepMark } from "./chart.js";
-import { box, section, setText } from "./dom.js";
+import { box, section, setChildren, setText } from "./dom.js";
 import { counted, whole } from "./format.js";
 
 const GROUP_TEXTS = {
@@ -16,15 +16,25 @@ function groupsText({ all, ...groups }) {
   return [...texts, all[1] < all[0] ? `≈ From ${whole(all[1])} of them.` : ""].join(" ");
 }
 
+/** One legend serves all six charts. */
+function legendEntry(name, at) {
+  const { color, dash } = [...CHARTS.update_ratio.data, CHARTS.norm_p50.data.at(-1)][at].line;
+  const entry = box("", name);
+  entry.style.setProperty("--rv-stroke", `2px ${{ dash: "dashed", dot: "dotted" }[dash] ?? "solid"} ${color}`);
+  return entry;
+}
+
 export function createHealthPanel() {
   const names = Object.keys(TITLES.health);
   const charts = names.map((name) => createChart(`rv-small rv-${name}`));
   const parts = names.map((name, at) => section(TITLES.health[name], charts[at].node));
-  const print = box("rv-print");
+  const [legend, print] = [box("rv-legend"), box("rv-print")];
 
   async function draw({ Plotly, frame, table, step }) {
     const health = table.detail?.health;
     setText(print, health ? groupsText(health.groups) : "");
+    const traces = health ? [...health.charts.update_ratio.data, health.charts.norm_p50.data.at(-1)] : [];
+    setChildren(legend, traces.map(({ name }) => name), legendEntry);
     parts[1].entitle(frame.isDiff ? "Change ÷ norm" : TITLES.health.update_ratio);
     parts[5].entitle(frame.isDiff ? "Spectrum after" : TITLES.health.spectrum);
     if (!health) {
@@ -33,8 +43,8 @@ export function createHealthPanel() {
     }
     for (const [at, name] of names.entries()) {
       const { data, yaxis } = health.charts[name];
-      const overTime = { xaxis: stepAxis(frame, table.detail.steps), shapes: stepMark(step) };
-      const layout = { yaxis, ...(name === "spectrum" ? {} : overTime) };
+      const overTime = { xaxis: stepAxis(frame, table.detail.steps), shapes: stepMark(step, false) };
+      const layout = { yaxis, showlegend: false, ...(name === "spectrum" ? {} : overTime) };
       if (data.some(({ y }) => y.some((value) => value != null))) {
         await charts[at].draw(Plotly, name, `${table.index} ${yaxis.type}`, data, layout);
       } else if (name === "update_ratio") charts[at].say("No update has been measured yet.");
@@ -43,5 +53,5 @@ export function createHealthPanel() {
   }
 
   const grid = box("rv-trio", ...parts.map(({ node }) => node));
-  return { node: box("rv-panel", box("rv-lead", print), grid), charts, draw };
+  return { node: box("rv-panel", box("rv-lead", legend, print), grid), charts, draw };
 }

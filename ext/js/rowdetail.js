@@ -32,7 +32,7 @@ function untilNow(history, line, step) {
 
 export function createRowDetail(change) {
   const charts = [createChart("rv-history"), createChart("rv-history")];
-  const list = createRowList("rv-neighbours", change, [...ROW_COLUMNS.slice(0, 2), COSINE_COLUMN]);
+  const list = createRowList("rv-neighbours", change, [...ROW_COLUMNS.slice(0, 3), COSINE_COLUMN]);
   const absent = box("rv-message");
   const near = section("Nearest neighbours", box("", list.node, absent));
   const over = ["Its lookups", "Its drift"].map((t, at) => section(t, charts[at].node));
@@ -46,7 +46,8 @@ export function createRowDetail(change) {
   /** `line` is what the browser knows of the row, and `answer` what the kernel said, if it has. */
   async function draw({ Plotly, frame, table, row }, line, answer) {
     if (answer) [line] = records(answer.line);
-    setText(title, line?.label ? `Row ${row}: ${line.label}` : `Row ${row}`);
+    const name = line?.label ?? (line?.rawId && `id ${line.rawId}`);
+    setText(title, name ? `Row ${row}: ${name}` : `Row ${row}`);
     const behind = answer && answer.steps !== frame.steps;
     setText(summary, facts(line) + (behind ? ` As of step ${whole(answer.steps - 1)}.` : ""));
     const waiting = frame.offline ? "There is no model here to compare rows in." : "Waiting…";

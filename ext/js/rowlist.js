@@ -12,6 +12,13 @@ export const lateRemark = (lines) =>
 
 export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
+  {
+    title: "Id",
+    help: "The id that has this row",
+    when: (line) => line.rawId,
+    value: (line) => Number(line.rawId ?? -1),
+    text: (line) => line.rawId ?? "",
+  },
   { title: "Label", words: true, when: (line) => line.label, text: (line) => line.label ?? "" },
   {
     title: "Lookups",
@@ -34,13 +41,6 @@ export const ROW_COLUMNS = [
     when: (line) => line.ratio,
     value: (line) => line.ratio,
     text: (line) => decimal(line.ratio),
-  },
-  {
-    title: "Id",
-    help: "The id that has this row",
-    when: (line) => line.rawId,
-    value: (line) => Number(line.rawId ?? -1),
-    text: (line) => line.rawId ?? "",
   },
   { title: "Field", words: true, when: (line) => line.field, text: (line) => line.field ?? "" },
 ];

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from recviz.count._features import sample_size
+from recviz.count._summary import HEAVY
 from recviz.count._table import Shape
 from recviz.model import Table, world
 
@@ -37,8 +38,15 @@ class Budget:
         self.most_pairs = min(max(limit // 64 // 50 // len(tables), 1024), 1 << 17)
         # For counts and starting values. The eighth left out is for the buffer and the samples.
         fixed = (_FIXED_BYTES + 24 * sample_size(limit, len(tables))) * len(tables)
+        # Health keeps the values of two checkpoints' rows.
+        fixed += sum((8 * t.dim + 16) * min(self._sampled(t) + HEAVY, t.held) for t in tables)
         fixed += _WATCH_BYTES * watched
         self.room = max(limit - limit // 8 - fixed, limit // 2)
+
+    def _sampled(self, table: Table) -> int:
+        """The most rows in the sample that a checkpoint reads."""
+        values = min(_CHECKPOINT_VALUES, self._limit // 128)
+        return min(max(values // len(self._tables) // max(table.dim, 1), 512), 4096)
 
     def shape(self, table: Table, watched: np.ndarray) -> Shape:
         # An entry of the trace takes 16 bytes, and there are half as many sampled lookups.
@@ -46,9 +54,7 @@ class Budget:
         # The ranks that share a table's lookups share its sample, which bounds the merged run.
         if table.held < table.rows or table.is_replica:
             trace = min(trace, max(trace // world()[1], 8192))
-        values = min(_CHECKPOINT_VALUES, self._limit // 128)
-        rows = values // len(self._tables) // max(table.dim, 1)
-        sizes = min(max(rows, 512), 4096), max(trace, 256)
+        sizes = self._sampled(table), max(trace, 256)
         return Shape(table.rows, table.first_row, table.held, watched, *sizes)
 
     def left_by_counts(self) -> int:

@@ -36,11 +36,17 @@ class HealthWatch:
         return self._points[-1] if self._points else np.zeros(0, POINT)
 
     def _before(self, step: int) -> tuple[int, np.ndarray, np.ndarray] | None:
-        """What updates are measured from. A reading just after a checkpoint has seen none since."""
-        return next((own for own in self._earlier[::-1] if own[0] < step), None)
+        """What updates are measured from: the last checkpoint, unless that has only just been.
 
-    def _part(self, reading: Reading, at: np.ndarray, rows: int, since: int) -> Part:
-        values, before = reading.values.take(at, axis=0), self._before(since)
+        Steps partly undo each other, so a short interval would look like a jump in their size.
+        """
+        earlier = [own for own in self._earlier if own[0] < step]
+        if len(earlier) == 2 and 3 * (step - earlier[1][0]) < 2 * (earlier[1][0] - earlier[0][0]):
+            return earlier[0]
+        return earlier[-1] if earlier else None
+
+    def _part(self, reading: Reading, at: np.ndarray, rows: int) -> Part:
+        values, before = reading.values.take(at, axis=0), self._before(reading.step)
         if before is None or not len(before[1]):
             return Part(values, rows)
         (step, known, old), wanted = before, reading.lines.row[at]
@@ -52,7 +58,7 @@ class HealthWatch:
             squares = (np.square(own[both]).sum() for own in (moved / (reading.step - step), size))
             return Part(values, rows, *map(float, squares))
 
-    def _measure(self, reading: Reading, since: int) -> Health:
+    def _measure(self, reading: Reading) -> Health:
         lookups, in_use = reading.lines.lookups, reading.in_use
         touched = max(reading.touched, int(in_use.sum()))
         hot = np.flatnonzero(in_use & (lookups > 0))
@@ -62,12 +68,12 @@ class HealthWatch:
         others = np.flatnonzero(rare)
         return health_of(
             reading.step,
-            self._part(reading, hot, len(hot), since),
-            self._part(reading, others, max(touched - len(hot), len(others)), since),
+            self._part(reading, hot, len(hot)),
+            self._part(reading, others, max(touched - len(hot), len(others))),
         )
 
     def checkpoint(self, reading: Reading) -> None:
-        self._points.append(self._measure(reading, reading.step).points)
+        self._points.append(self._measure(reading).points)
         if len(self._points) > _MOST_POINTS:
             del self._points[1 : _MOST_POINTS // 2 : 2]
         used = reading.in_use
@@ -76,10 +82,7 @@ class HealthWatch:
 
     def health(self, reading: Reading | None) -> Health:
         """With the `reading` for its last point."""
-        now = Health.none()
-        if reading is not None:
-            # A step that has only begun counts as one, and its update has yet to come.
-            now = self._measure(reading, reading.step - (len(self._earlier) > 1))
+        now = Health.none() if reading is None else self._measure(reading)
         # As bytes, since numpy would compare every two parts field by field.
         earlier = np.frombuffer(b"".join(part.tobytes() for part in self._points), POINT)
         earlier = earlier[earlier["step"] < now.points["step"].min(initial=1 << 30)]

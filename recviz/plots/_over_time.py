@@ -12,7 +12,7 @@ from recviz.count._summary import Calendar
 from recviz.plots._charts import BLUE, CHARTS, GREEN, LEGEND, ORANGE, RED, Chart
 from recviz.run._timeline import FeatureTimeline
 
-_GREY, _TICKS = "#8a949f", 4
+_GREY, _TICKS = "#8a949f", 3
 # Each chart's title, the format of its values, and its traces' columns with their names.
 TIMELINE = {
     "divergence": ("Divergence from the earlier windows", ".1%", {"divergence": "divergence"}),
@@ -88,7 +88,7 @@ def _values(values: np.ndarray) -> list[float | None]:
 
 
 def _decades(traces: Sequence[dict[str, Any]]) -> float:
-    values = [y for trace in traces for y in trace["y"] if y]
+    values = [y for trace in traces for y in trace["y"] if y and y > 0]
     return float(np.log10(max(values) / min(values))) if values else 0
 
 

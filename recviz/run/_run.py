@@ -213,9 +213,9 @@ class Run:
         """A line per table, with the fewest rows that serve 90% and 99% of its lookups.
 
         `expected_touched` is a low estimate of the rows that the same traffic would touch in the
-        end, and `next_new_share` the chance that the next lookup is of a new one.
+        end, and `recent_share` that of the touched rows which were new in the run's last quarter.
         """
-        return _sizing.sizing_frame(self._record.summary)
+        return _sizing.sizing_frame(self._record)
 
     def collisions(
         self,

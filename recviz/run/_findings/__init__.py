@@ -29,7 +29,6 @@ _TABLE_CHECKS = (
 _RUN_CHECKS = (_batches.empty_feature, _ranks.imbalance, _batches.duplication)
 # This many findings that differ only in their figures are shown as one.
 _MANY = 3
-_LESS_IS_WORSE = ("collapse", "unused_dims")
 
 
 def of_tables(summary: Summary) -> dict[str, list[Finding]]:
@@ -48,10 +47,16 @@ def findings(
     """The gravest first. `by_table` may stand in for `of_tables`, and `muted` for the summary's."""
     by_table = of_tables(summary) if by_table is None else by_table
     found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
-    found = _changes.together(summary, found)
     found += [finding for check in _RUN_CHECKS for finding in check(summary)]
     found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
+    found = _changes.together(summary, found)
     return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))
+
+
+def _gravity(finding: Finding) -> float:
+    """Fewer dimensions are worse. A collapse with a value below 1 is told by its cosine."""
+    counts_dims = finding.kind in ("collapse", "unused_dims") and finding.value >= 1
+    return -finding.value if counts_dims else finding.value
 
 
 def shown(summary: Summary, by_table: Mapping[str, list[Finding]] | None = None) -> list[Finding]:
@@ -66,7 +71,7 @@ def shown(summary: Summary, by_table: Mapping[str, list[Finding]] | None = None)
     short, lines = short_names(table.name for table in summary.totals), []
     for group in groups.values():
         if len(group) >= _MANY:
-            worst = (min if group[0].kind in _LESS_IS_WORSE else max)(group, key=lambda f: f.value)
+            worst = max(group, key=_gravity)
             others = listing(f.subject(short) for f in group if f is not worst)
             group = [worst._replace(fact=f"{worst.fact} The same is found in {others}.")]
         lines += group

@@ -74,7 +74,14 @@ def shift(subject: Subject) -> Iterator[Finding]:
 def together(summary: Summary, found: list[Finding]) -> list[Finding]:
     """With one shift for a feature of several tables, and a word on two that changed at once."""
     width, short = 1 << window_shift(summary.steps), short_names(t.name for t in summary.totals)
-    every = [finding for finding in found if finding.kind == "shift"]
+    # That a feature has stopped is said once.
+    stops = {f.feature: f.step for f in found if f.kind == "empty_feature" and f.step is not None}
+    every = [
+        finding
+        for finding in found
+        if finding.kind == "shift"
+        and abs(stops.get(finding.feature, np.inf) - (finding.step or 0)) > width
+    ]
     steps = np.array([finding.step for finding in every])
     kept = [finding for finding in found if finding.kind != "shift"]
     for at, finding in enumerate(every):

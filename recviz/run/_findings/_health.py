@@ -47,6 +47,13 @@ def _exploding(subject: Subject, reach: float) -> Finding:
 def _collapse(subject: Subject, last: dict[int, np.void], has_grown: bool) -> Iterator[Finding]:
     table, share = subject.table, subject.table.effective_rank_share
     advice = _CALM if has_grown else "Add negatives or lower the regularisation."
+    if share is not None and share <= _COLLAPSED_SHARE:
+        fact = (
+            f"The touched rows of {subject.name} have an effective rank of about "
+            f"{share * table.dim:.1f} in {table.dim} dimensions."
+        )
+        yield subject.finding("collapse", WARNING, share * table.dim, fact, advice)
+        return
     for group, point in last.items():
         if point["mean_cosine"] >= _COSINES[group] and point["read"] >= _LEAST_ROWS:
             fact = (
@@ -56,12 +63,6 @@ def _collapse(subject: Subject, last: dict[int, np.void], has_grown: bool) -> It
             advice = _CALM if has_grown else "Add negatives or a bias term, or centre the rows."
             yield subject.finding("collapse", WARNING, point["mean_cosine"], fact, advice)
             return
-    if share is not None and share <= _COLLAPSED_SHARE:
-        fact = (
-            f"The touched rows of {subject.name} have an effective rank of about "
-            f"{share * table.dim:.1f} in {table.dim} dimensions."
-        )
-        yield subject.finding("collapse", WARNING, share * table.dim, fact, advice)
 
 
 def _unused_dims(subject: Subject, last: dict[int, np.void]) -> Iterator[Finding]:

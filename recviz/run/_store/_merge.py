@@ -306,7 +306,7 @@ class TableMerge:
             int((~rows["drift"].is_finite()).sum()), *(f["non_finite_rows"] for f in held), 0
         )
         traffic, traffic_frames = _merge_history.traffic(
-            self._every, self._frame("windows"), self._frame("ids"), rows if len(held) > 1 else None
+            self._every, self._frame("windows"), self._frame("ids"), rows, self.has_replicas
         )
         pair_level = max(self._of("pair_level"), default=0)
         facts = {

@@ -14,9 +14,13 @@ from recviz.run._store._frames import Frames, Json, empty, records_of
 
 
 def traffic(
-    parts: Mapping[int, Json], windows: pl.DataFrame, ids: pl.DataFrame, rows: pl.DataFrame | None
+    parts: Mapping[int, Json],
+    windows: pl.DataFrame,
+    ids: pl.DataFrame,
+    rows: pl.DataFrame,
+    has_replicas: bool,
 ) -> tuple[Json, Frames]:
-    """Every rank has its own batches, whatever it holds. `rows` are given if several hold some."""
+    """Every rank has batches, whatever it holds. The merged `rows` say when ids were new."""
     names = sorted({name for facts in parts.values() for name in facts["features"]})
     is_raw = any(facts["raw_features"] for facts in parts.values())
     facts = {"features": names, "raw_features": is_raw}
@@ -32,11 +36,13 @@ def traffic(
     keys = ["feature", "step", "scored"]
     windows = windows.group_by(keys).agg(pl.col(SUMS).sum()).sort(keys)
     sample = joined((), [records_of(windows, "windows")], [records_of(ids, "ids")], is_raw).sample
-    if rows is not None and not is_raw:
+    if not is_raw:
         rows = rows.filter(pl.col("count_from").is_null())
         at = np.searchsorted(known := rows["row"].to_numpy(), sample["id"])
         first = np.append(rows["first_step"].to_numpy(), -1)[at]
-        sample["first_step"] = np.where(np.append(known, -1)[at] == sample["id"], first, -1)
+        # A replica knows only when it first had a row itself.
+        otherwise = -1 if has_replicas else sample["first_step"]
+        sample["first_step"] = np.where(np.append(known, -1)[at] == sample["id"], first, otherwise)
     columns = {name: sample[name].copy() for name in sample.dtype.names or ()}
     return facts, {"windows": windows, "ids": pl.DataFrame(columns)}
 
