@@ -141,10 +141,11 @@ SAVED = {
     "tabs": text("\t"),
     "bars": text("|"),
     "windows": "\ufeff" + text().replace("\n", "\r\n"),
+    "old mac": text().replace("\n", "\r"),
     "letter case": text().replace("when,user,item", "When, USER ,Item"),
     "title": "Clicks by user and item, when they came\n\n" + text(),
     "title in cells": "user;;;\n;;;\n" + text(";"),
-    "empty rows": text().replace("\n2017-01-2", "\n\n,,,\n2017-01-2") + "\n\n",
+    "empty rows": text().replace("\n2017-01-2", "\n\n,,,\n  \n2017-01-2") + "\n\n",
     "pandas": LOG.to_pandas().to_csv(),
     "iso": text(spelling="%Y-%m-%dT%H:%M:%S+00:00"),
     "zulu": text(spelling="%Y-%m-%dT%H:%M:%S%.3fZ"),
@@ -223,7 +224,8 @@ def test_batches_follow_time_and_axes_show_it(memory):
         ("id,b\n1,2\n".encode("utf-16"), {}, "UTF-8"),
         ("id,b\n1,2\n1,2,3,4\n", {}, "cannot be read"),
         ("id,t\n1,01/02/2017\n2,03/02/2017\n", {"time": "t"}, "the day or the month first"),
-        ("id,t\n1,soon\n", {"time": "t"}, "'soon'. Give `time_format`"),
+        ("id,t\n1,soon\n", {"time": "t"}, "starts with 'soon'.* Give `time_format`"),
+        ("id,t\n1,2017-01-01\n2,Total\n", {"time": "t"}, "Line 2 of the data has 'Total', unlike"),
         ("id,t\n1,2017-01-01\n2,\n", {"time": "t"}, "no time in the column 't'"),
         ("id,b\n007,2\n", {"rows": 10}, "holds the text '007'"),
         ("id,b\n1,2\n", {"rows": 0}, "not a number of rows"),
@@ -235,6 +237,12 @@ def test_what_cannot_be_read_is_named(content, options, words, tmp_path):
     (tmp_path / "log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=words):
         recviz.profile(tmp_path / "log.csv", ["id"], **options)
+
+
+def test_integers_that_are_taken_as_text_say_why(tmp_path):
+    (tmp_path / "log.csv").write_text("id\n7\n8\n007\n")
+    run = recviz.profile(tmp_path / "log.csv", "id")
+    assert counts(run, "id") == {"007": 1, "7": 1, "8": 1} and "one is '007'" in run.notes[0]
 
 
 def test_frames_that_hold_no_ids_are_refused(tmp_path):

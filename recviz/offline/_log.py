@@ -55,9 +55,13 @@ def _selected(lines: pl.LazyFrame, wanted: Sequence[str], where: str) -> pl.Lazy
     return lines.select(pl.selectors.by_name(own).alias(name) for name, own in columns.items())
 
 
-def _header(path: str, wanted: Sequence[str], given: str | None) -> tuple[int, str, list[str]]:
-    """How many lines come before the header, its separator, and its names."""
+def _header(
+    path: str, wanted: Sequence[str], given: str | None
+) -> tuple[dict[str, Any], list[str]]:
+    """What polars must be told to find the header, and its names."""
     lines = pl.scan_lines(path, n_rows=_HEAD, glob=False).collect().to_series().to_list()
+    end = "\r" if len(lines) == 1 and "\r" in lines[0] else "\n"
+    lines = lines[0].split("\r", _HEAD)[:_HEAD] if end == "\r" else lines
     splits = [
         (at, separator, next(csv.reader([line.lstrip("\ufeff")], delimiter=separator), []))
         for separator in dict.fromkeys([given or ",", *_SEPARATORS])
@@ -85,20 +89,20 @@ def _header(path: str, wanted: Sequence[str], given: str | None) -> tuple[int, s
             f"{path} is separated by {_SEPARATORS[separator]}, not by {given!r}. Give "
             f"separator={separator!r}, or none."
         )
-    return at, separator, names
+    return dict(separator=separator, skip_lines=at, eol_char=end), names
 
 
 def _scan_csv(path: str, wanted: Sequence[str], separator: str | None) -> pl.LazyFrame:
-    skipped, separator, names = _header(path, wanted, separator)
-    lines = pl.scan_csv(
-        path, separator=separator, skip_lines=skipped, infer_schema=False, glob=False
-    )
+    options, names = _header(path, wanted, separator)
+    lines = pl.scan_csv(path, infer_schema=False, glob=False, **options)
     found, columns = lines.collect_schema().names(), _match(wanted, names)
     others = [at for at, name in enumerate(names) if name not in columns.values()][:_WITNESSES]
     cells = {name: pl.nth(names.index(own)).str.strip_chars() for name, own in columns.items()}
     if len(found) > 1:
         witnesses = [*map(names.index, columns.values()), *others]
-        lines = lines.filter(pl.any_horizontal(pl.nth(at) != "" for at in witnesses))
+        lines = lines.filter(
+            pl.any_horizontal(pl.nth(at).str.strip_chars() != "" for at in witnesses)
+        )
     return lines.select(pl.when(cell != "").then(cell).alias(name) for name, cell in cells.items())
 
 

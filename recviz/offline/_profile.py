@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from recviz._kinds import kinds_named
-from recviz._names import listing, resolve
+from recviz._names import clipped, listing, resolve
 from recviz._progress import progress_bar
 from recviz._sizes import parse_bytes
 from recviz.count._batches import Batches, Call, Layout, Pass, search_flags
@@ -21,7 +21,7 @@ from recviz.count._notes import sampling_notes
 from recviz.count._summary import RankState, Summary
 from recviz.count._table import Shape
 from recviz.offline import _times
-from recviz.offline._keys import KEYS, Column, Names, holds_text, read_column
+from recviz.offline._keys import HASHED, KEYS, Column, Names, holds_text, read_column
 from recviz.offline._log import Log, open_log, unreadable
 from recviz.offline._tables import table_of
 from recviz.run._record import Record
@@ -143,16 +143,25 @@ class _Profile:
         self.steps += len(passes)
 
     def record(self, muted: tuple[str, ...], watch: _times.CalendarWatch | None) -> Record:
-        found = []
+        found, notes = [], []
         for name, counts, names in zip(self._order, self._counter.tables, self._names, strict=True):
             own = counts.all_lines()
             ids = None if name in self._sizes else names.ids(own.row, not self._is_text[name])
+            if (
+                ids is not None
+                and ids.dtype == pl.String
+                and 2 * (own.row < HASHED).sum() > len(own)
+            ):
+                notes.append(
+                    f"The ids of {name!r} are taken as text, since not all are plain integers: "
+                    f"one is {clipped(ids[-1], 40)!r}."
+                )
             found.append(table_of(name, counts, own, ids, self._features.traffic(name), self.steps))
         tables, lines = zip(*found, strict=True)
         summary = Summary(
             *(self.steps, tables, tables, tuple(self._features.summaries(0))),
             (RankState(0, self.steps, "finished"),),
-            tuple(sampling_notes((table, 0) for table in tables)),
+            (*notes, *sampling_notes((table, 0) for table in tables)),
             muted,
             calendar=None if watch is None else watch.calendar(self.steps),
         )
@@ -230,10 +239,12 @@ def profile(
         number, are_dates = _times.as_number(log.lines, time, time_format)
         lines = log.lines.select(*map(pl.selectors.by_name, tables), number.alias(_TIME))
         try:
-            return count(_times.in_order(lines.collect_batches(chunk_size=size), _TIME, time))
+            return count(_times.in_order(lines.collect_batches(chunk_size=size), _TIME))
         except _times.OutOfOrder:
             pass
-        return count(_times.sorted_chunks(lines, _TIME, time, size, max(room // line_bytes, size)))
+        return count(_times.sorted_chunks(lines, _TIME, size, max(room // line_bytes, size)))
+    except _times.NoTime:
+        raise _times.lacking(log.lines, str(time), number) from None
     except pl.exceptions.PolarsError as error:
         if isinstance(source, pl.LazyFrame):
             raise

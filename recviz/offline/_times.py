@@ -24,6 +24,10 @@ _EARLIEST, _LATEST = 5e8, 4.1e9
 _MOST_STEPS, _PEEK, _SAMPLE = 1024, 1000, 1 << 16
 
 
+class NoTime(Exception):
+    """Some line has none."""
+
+
 class OutOfOrder(Exception):
     """The log has to be sorted first."""
 
@@ -34,28 +38,23 @@ def _parsed(text: pl.Expr, spelling: str) -> pl.Expr:
 
 
 def _fits(text: pl.Expr, spelling: str) -> pl.Expr:
-    """`%Y` also takes two digits, for a year of antiquity."""
-    return (
-        (text.is_null() | (_parsed(text, spelling) > -3e15).fill_null(False)).all().alias(spelling)
-    )
+    """How many do. `%Y` also takes two digits, for a year of antiquity."""
+    return (_parsed(text, spelling) > -3e15).sum().alias(spelling)
 
 
 def _spelling(lines: pl.LazyFrame, name: str, head: pl.DataFrame) -> str:
-    text = pl.col(name)
-    fitting = [
-        *_DATES,
-        *(f"{day}{mark}{clock}" for day in _DATES for mark in " T" for clock in _CLOCKS),
-    ]
+    text, example = pl.col(name), repr(clipped(head.item(0, 0), 40))
+    clocks = ("", *(mark + clock for mark in " T" for clock in _CLOCKS))
+    fitting = [day + clock for day in _DATES for clock in clocks]
     for some in (head.head(1).lazy(), head.lazy(), lines):
-        if len(fitting) > (some is lines):
+        if len(fitting) > 1:
             fits = some.select(_fits(text, own) for own in fitting).collect(engine="streaming")
-            fitting = [own for own in fitting if fits[own].item()]
-    example = repr(clipped(head.item(0, 0), 40))
-    if not fitting:
-        raise ValueError(
-            f"The column {name!r} does not hold times in one known spelling. It starts with "
-            f"{example}. Give `time_format`, such as '%Y-%m-%d %H:%M:%S'."
-        )
+            if not (most := max(fits.row(0))):
+                raise ValueError(
+                    f"The column {name!r} starts with {example}, which is no time in a known "
+                    "spelling. Give `time_format`, such as '%Y-%m-%d %H:%M:%S'."
+                )
+            fitting = [own for own in fitting if fits[own].item() == most]
     if len({own[:2] for own in fitting}) > 1:
         raise ValueError(
             f"In the column {name!r}, times such as {example} may have the day or the month first. "
@@ -75,24 +74,34 @@ def as_number(lines: pl.LazyFrame, name: str, spelling: str | None) -> tuple[pl.
         raise TypeError(f"The column {name!r} is of type {kind}. `time` takes dates or numbers.")
     lines, column = lines.select(column.cast(pl.String)), column.cast(pl.String)
     head = lines.drop_nulls().head(_PEEK).collect()
-    if spelling is None and not head[name].cast(pl.Float64, strict=False).has_nulls():
+    if spelling is None and not head[name][:1].cast(pl.Float64, strict=False).has_nulls():
         return column.cast(pl.Float64, strict=False), False
     return _parsed(column, spelling or _spelling(lines, name, head)), True
 
 
-def _times(chunk: pl.DataFrame, column: str, name: str) -> pl.Series:
+def lacking(lines: pl.LazyFrame, name: str, number: pl.Expr) -> ValueError:
+    """The error for the first line that has no time."""
+    odd = lines.select(pl.col(name).cast(pl.String), number.alias(f"{name} number"))
+    place, text, _ = (
+        odd.with_row_index(f"{name} line", 1).filter(pl.nth(2).is_null()).head(1).collect().row(0)
+    )
+    what = "no time" if text is None else f"{clipped(text, 40)!r}, unlike the other times,"
+    return ValueError(
+        f"Line {place:,} of the data has {what} in the column {name!r}. Mend or drop such lines, "
+        "or leave `time` out."
+    )
+
+
+def _times(chunk: pl.DataFrame, column: str) -> pl.Series:
     if chunk[column].has_nulls():
-        raise ValueError(
-            f"Some lines have no time in the column {name!r}, or one that is spelled unlike the "
-            "first. Mend or drop those lines, or leave `time` out."
-        )
+        raise NoTime
     return chunk[column]
 
 
-def in_order(chunks: Iterator[pl.DataFrame], column: str, name: str) -> Iterator[pl.DataFrame]:
+def in_order(chunks: Iterator[pl.DataFrame], column: str) -> Iterator[pl.DataFrame]:
     last = None
     for chunk in filter(len, chunks):
-        times = _times(chunk, column, name)
+        times = _times(chunk, column)
         if not times.is_sorted() or (last is not None and times[0] < last):
             raise OutOfOrder
         last = times[-1]
@@ -100,24 +109,24 @@ def in_order(chunks: Iterator[pl.DataFrame], column: str, name: str) -> Iterator
 
 
 def sorted_chunks(
-    lines: pl.LazyFrame, column: str, name: str, size: int, most_lines: int
+    lines: pl.LazyFrame, column: str, size: int, most_lines: int
 ) -> Iterator[pl.DataFrame]:
     """A stable sort. More than `most_lines` go by way of temporary files, one per span of time."""
     height = lines.select(pl.len()).collect(engine="streaming").item()
     if height <= most_lines:
         whole = lines.collect()
-        _times(whole, column, name)
+        _times(whole, column)
         yield from whole.sort(column, maintain_order=True).iter_slices(size)
         return
     every = pl.col(f"{column} line") % (height // _SAMPLE + 1) == 0
     some = lines.select(column).with_row_index(f"{column} line").filter(every)
-    sample = _times(some.collect(engine="streaming"), column, name).sort().to_numpy()
+    sample = _times(some.collect(engine="streaming"), column).sort().to_numpy()
     spans = -(-height // most_lines)
     cuts = np.unique(sample[np.arange(1, spans) * len(sample) // spans])
     with TemporaryDirectory(prefix="recviz-") as folder:
         files: dict[int, list[Path]] = {}
         for number, chunk in enumerate(lines.collect_batches(chunk_size=size)):
-            times = _times(chunk, column, name).to_numpy()
+            times = _times(chunk, column).to_numpy()
             # The lines of a cut's own time are a span too, which needs no sorting however long.
             span = np.searchsorted(cuts, times) + np.searchsorted(cuts, times, side="right")
             chunk = chunk.with_columns(pl.Series(f"{column} span", span))
