@@ -54,6 +54,22 @@ def small(device: str, rows: int) -> None:
     )
 
 
+def logging(device: str, tables: int = 26) -> None:
+    model = nn.ModuleList(nn.Embedding(100_000, DIM, device=device) for _ in range(tables))
+    seconds: dict[str, list[float]] = {"counting": [], "alone": []}
+    with recviz.track(model) as tracker:
+        for ids in torch.randint(0, 100_000, (500, 2048), device=device):
+            deque((table(ids) for table in model), maxlen=0)
+            tracker.step()
+            for own in seconds.values():
+                own.append(clock(tracker.metrics, device))
+    counting, alone = (median(own) * 1e3 for own in seconds.values())
+    print(
+        f"metrics() of {tables} tables: {alone:.1f} ms, and {counting:.1f} ms with the counting of "
+        "the step's 2,048 ids each"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -62,6 +78,7 @@ def main() -> None:
     print(machine(arguments.device))
     for rows in (1000, 100_000):
         small(arguments.device, rows)
+    logging(arguments.device)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 import switches
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import zoo
 from torch import nn
 from torchrec.distributed import TrainPipelineSparseDist
@@ -42,11 +43,20 @@ CASES = {
 }
 
 
+CHECKPOINTED = ("sharded-ebc-row", "sharded-ebc-column", "ddp")
+
+
+def save(model, name, folder):
+    if name in CHECKPOINTED:
+        dcp.save({"model": model.state_dict()}, checkpoint_id=folder / name)
+
+
 def train(name, folder):
     rank = dist.get_rank()
     torch.manual_seed(0)
     case = CASES[name]()
     weights = [case.weights()]
+    save(case.model, name, folder / "before")
     with pytest.MonkeyPatch.context() as patch:
         if name.endswith("first-lookup"):
             switches.never_copy_tables(patch)
@@ -61,6 +71,7 @@ def train(name, folder):
             step(batch)
             weights.append(case.weights())
     alone = tracker.snapshot()
+    save(case.model, name, folder / "after")
     oracle = {
         "weights": [{table: w.tolist() for table, w in each.items()} for each in weights],
         "steps_of_rows": case.steps_of_rows(fed(name, rank)),

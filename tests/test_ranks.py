@@ -18,6 +18,7 @@ import switches
 import torch
 import zoo
 from polars.testing import assert_frame_equal
+from test_diff import assert_matches
 
 import recviz
 
@@ -190,6 +191,15 @@ def test_the_summaries_say_what_the_rows_do(name, job, monkeypatch):
     for table in run.tables()["table"]:
         assert_frame_equal(run.rows(table), whole.rows(table))
     assert len(loads) == 2
+
+
+@pytest.mark.parametrize("name", ranks_job.CHECKPOINTED)
+def test_distributed_checkpoints_are_compared_across_their_shards(name, job, monkeypatch):
+    switches.compare_in_small_chunks(monkeypatch)
+    changes = recviz.diff(job / "before" / name, job / "after" / name, allow_pickle=True)
+    first, *_, last = oracles(job, name)[0]["weights"]
+    for table in first:
+        assert_matches(changes, table, torch.tensor(first[table]), torch.tensor(last[table]))
 
 
 def test_one_ranks_folder_says_that_it_is_alone(job):

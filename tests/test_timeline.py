@@ -233,9 +233,9 @@ def year():
     return pl.concat(data.train.batches(1 << 20)).select(grocery.FEATURES), data.rows
 
 
-def profiled(lines):
+def profiled(lines, **options):
     tables = {name: "product" if name == "history" else name for name in lines.columns}
-    return recviz.profile(lines, tables, batch_size=4096, progress=False)
+    return recviz.profile(lines, tables, batch_size=4096, progress=False, **options)
 
 
 def test_the_grocery_year_has_no_shift_at_any_time_in_order_shuffled_or_repeated(year):
@@ -275,10 +275,11 @@ def test_faults_in_the_grocery_year_are_found_in_their_feature(year, shuffled):
             pl.when(pl.int_range(pl.len()) >= 4096 * step).then(fault).otherwise(name).alias(name)
             for name, (step, fault) in planted.items()
         )
-        found = shifts(profiled(lines.with_columns(changed))).to_dicts()
+        # This leaves each feature the sample that it would have among dozens.
+        found = shifts(profiled(lines.with_columns(changed), memory="32MB")).to_dicts()
         assert sorted(line["feature"] for line in found) == sorted(planted)
         for line in found:
-            assert abs(line["step"] - planted[line["feature"]][0]) <= 2
+            assert abs(line["step"] - planted[line["feature"]][0]) <= 4
             assert ("swapped" in line["message"]) == (
                 "store" in planted and line["feature"] != "product"
             )

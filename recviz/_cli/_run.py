@@ -87,6 +87,8 @@ class Launch:
         on_first_call(self._options.model, self._options.functional, self._attach)
 
     def _attach(self, model: Any, others: list[str]) -> None:
+        from recviz.model import unwrap
+
         given = {
             name: getattr(self._options, name) for name in ("skip", "memory", "functional", "mute")
         }
@@ -95,7 +97,7 @@ class Launch:
         except Exception as error:
             _say(f"recviz: the script goes on untracked. {error}")
             return
-        _say(f"recviz: tracking {type(model).__name__}. The log is in {self._log}")
+        _say(f"recviz: tracking {type(unwrap(model)).__name__}. The log is in {self._log}")
         if others:
             _say(f"recviz: not tracking {', '.join(others)}. To choose, give --model CLASS.")
 

@@ -12,6 +12,8 @@ from recviz.count._summary import HEAVY, RowLines, least
 _MOST_POINTS = 128
 # Hot rows are the hottest one in this many of the touched rows, up to HEAVY of them.
 _HOT_EVERY = 4
+# While training runs, a checkpoint stands for the present for this many steps.
+_FRESH_STEPS = 16
 
 
 class Reading(NamedTuple):
@@ -28,12 +30,13 @@ class Reading(NamedTuple):
 class HealthWatch:
     def __init__(self) -> None:
         self._points: list[np.ndarray] = []
+        self._latest = Health.none()
         # The last two checkpoints' steps, rows in use and values.
         self._earlier: list[tuple[int, np.ndarray, np.ndarray]] = []
 
     @property
     def last_points(self) -> np.ndarray:
-        return self._points[-1] if self._points else np.zeros(0, POINT)
+        return self._latest.points
 
     def _before(self, step: int) -> tuple[int, np.ndarray, np.ndarray] | None:
         """What updates are measured from: the last checkpoint, unless that has only just been.
@@ -73,16 +76,20 @@ class HealthWatch:
         )
 
     def checkpoint(self, reading: Reading) -> None:
-        self._points.append(self._measure(reading).points)
+        self._latest = self._measure(reading)
+        self._points.append(self._latest.points)
         if len(self._points) > _MOST_POINTS:
             del self._points[1 : _MOST_POINTS // 2 : 2]
         used = reading.in_use
         latest = reading.step, reading.lines.row[used], reading.values.compress(used, axis=0)
         self._earlier = [*self._earlier[-1:], latest]
 
+    def is_fresh(self, step: int) -> bool:
+        return bool(self._earlier) and step - self._earlier[-1][0] <= _FRESH_STEPS
+
     def health(self, reading: Reading | None) -> Health:
-        """With the `reading` for its last point."""
-        now = Health.none() if reading is None else self._measure(reading)
+        """With the `reading` for its last point, or else the last checkpoint."""
+        now = self._latest if reading is None else self._measure(reading)
         # As bytes, since numpy would compare every two parts field by field.
         earlier = np.frombuffer(b"".join(part.tobytes() for part in self._points), POINT)
         earlier = earlier[earlier["step"] < now.points["step"].min(initial=1 << 30)]

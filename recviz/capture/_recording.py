@@ -101,7 +101,10 @@ class Recording(Recorder):
         """Have the tables read between steps. `then` gets them, with the counts as they were."""
 
         def finish(state: State, steps: int, found: Readings) -> None:
-            then(state, tuple(tracked.summary(seen, steps) for tracked, seen in found))
+            then(
+                state,
+                tuple(tracked.summary(seen, steps, in_passing=True) for tracked, seen in found),
+            )
 
         def read(state: State) -> None:
             chosen = state.tables if tables is None else [state.tables[at] for at in tables]

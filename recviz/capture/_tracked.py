@@ -306,7 +306,8 @@ class TrackedTable:
         point = point_of(lines, steps, counted.surely_touched)
         self._history.add(steps - 1, point, made.compress(kept))
 
-    def summary(self, seen: Seen, steps: int) -> TableSummary:
+    def summary(self, seen: Seen, steps: int, in_passing: bool = False) -> TableSummary:
+        """One that is made `in_passing`, as training runs, will soon be followed by another."""
         self.settle()
         counts, totals, counted = self.counts, self.totals(), self._progress(seen.choice.rows)
         lines, now, halvings = self._measure(seen, counted)
@@ -323,9 +324,10 @@ class TrackedTable:
         own = lines[np.flatnonzero(touched & listed)]
         estimated = estimates(totals, own, _histogram.groups(counts.reached), counts.untrained)
         in_use = stored & (touched & listed | seen.traits.read_directly)
-        health = self._health.health(
-            self._reading(seen, counted, lines, now, steps) if now is not None and steps else None
-        )
+        reading = None
+        if now is not None and steps and not (in_passing and self._health.is_fresh(steps - 1)):
+            reading = self._reading(seen, counted, lines, now, steps)
+        health = self._health.health(reading)
         return TableSummary(
             **vars(totals),
             **estimated,

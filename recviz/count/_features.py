@@ -104,7 +104,7 @@ def _distinct_bags(
 def sample_size(memory: int, features: int, ranks: int = 1) -> int:
     """How many of a feature's lookups its timeline may keep, at 24 bytes each."""
     features = max(features, 1)
-    size = min(memory // 512 // features, max((1 << 20) // features, 1 << 14), 1 << 17)
+    size = min(memory // 512 // features, max((1 << 19) // features, 1 << 14), 1 << 17)
     return max(size // ranks, min(size, 2048), 1024)
 
 

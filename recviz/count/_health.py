@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +21,8 @@ POINT = np.dtype(
 COMPONENT = np.dtype([("group", "i1"), ("component", "i4"), ("share", "f4")])
 # A spectrum that would take more multiplications than this, about 50 ms, is not worked out.
 _MOST_WORK = 1 << 27
+# OpenBLAS does a product of up to this many on the calling thread.
+_SMALL_PRODUCT = 1 << 18
 _MOST_COMPONENTS = 256
 
 
@@ -81,87 +82,84 @@ class Part(NamedTuple):
     size: float = 0.0
 
 
-class _Sums(NamedTuple):
+def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left.T @ right`, in blocks so small that BLAS wakes no threads to spin beside training."""
+    block = _SMALL_PRODUCT // (left.shape[1] * right.shape[1])
+    if block < 8:
+        return np.asarray(np.einsum("ik,jk->ij", left.T.copy(), right.T.copy()))
+    total = np.zeros((left.shape[1], right.shape[1]))
+    for start in range(0, len(left), block):
+        total += left[start : start + block].T @ right[start : start + block]
+    return total
+
+
+class _Sums:
     """Over a Part's finite rows, each of which stands for `weight` rows."""
 
-    part: Part
-    weight: float
-    norms: np.ndarray
-    # [columns, rows], in float64.
-    columns: np.ndarray
-    products: np.ndarray | None
-    directions: np.ndarray
-    pointing: int
+    def __init__(self, part: Part, by_columns: bool) -> None:
+        self.part, self.weight = part, part.rows / max(len(part.values), 1)
+        sizes, values = norms(part.values).astype(np.float64), part.values
+        if not sizes.max(initial=0) < 1e150:
+            sizes, values = sizes[sizes < 1e150], values[sizes < 1e150]
+        self.values, self.pointing = values.astype(np.float64), np.count_nonzero(sizes)
+        factors = np.ones((len(sizes), 2 + values.shape[1] * by_columns))
+        np.divide(1, sizes, out=factors[:, 0], where=sizes > 0)
+        factors[:, 2:] = self.values[:, : factors.shape[1] - 2]
+        # Lines of the sum of the rows' directions, of the rows, and perhaps of their products.
+        self.moments = self.weight * _products(factors, self.values)
+        self.norms = np.sort(sizes)
 
 
-def _products(lines: np.ndarray) -> np.ndarray:
-    # Not a matrix product, after which BLAS's threads would spin on the trainer's cores.
-    return np.asarray(np.einsum("ik,jk->ij", lines, lines))
-
-
-def _sums(part: Part, by_columns: bool) -> _Sums:
-    sizes, values = norms(part.values).astype(np.float64), part.values
-    if not (finite := sizes < 1e150).all():
-        sizes, values = sizes[finite], values[finite]
-    columns = np.ascontiguousarray(values.T, np.float64)
-    inverse = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
-    return _Sums(
-        *(part, part.rows / max(len(part.values), 1), sizes, columns),
-        _products(columns) if by_columns else None,
-        *(np.einsum("ij,j->i", columns, inverse), int(np.count_nonzero(sizes))),
-    )
-
-
-def _squares(parts: Sequence[_Sums], is_whole: bool) -> np.ndarray | None:
+def _squares(parts: list[_Sums], by_columns: bool) -> np.ndarray | None:
     """The squares of the singular values, falling: of the rows, and of the rows less their mean."""
-    dim, read = len(parts[0].columns), sum(len(own.norms) for own in parts)
+    read, dim = sum(len(own.norms) for own in parts), parts[0].values.shape[1]
+    is_whole = all(own.weight == 1 for own in parts if len(own.norms))
     if read < 2 or (not is_whole and read < 2 * dim):  # So small a sample would seem to lack rank.
         return None
-    if parts[0].products is not None:
-        plain = np.sum([own.weight * np.asarray(own.products) for own in parts], axis=0)
-        total = np.sum([own.weight * own.columns.sum(axis=1) for own in parts], axis=0)
-        centred = plain - np.outer(total, total) / sum(own.weight * len(own.norms) for own in parts)
+    if by_columns:
+        moments = sum((own.moments for own in parts[1:]), parts[0].moments)
+        plain, rows = moments[2:], sum(own.weight * len(own.norms) for own in parts)
+        centred = plain - moments[1][:, None] * (moments[1] / rows)
     elif is_whole and read * read * dim <= _MOST_WORK:
-        plain = _products(np.hstack([own.columns for own in parts]).T.copy())
-        means = plain.mean(axis=0)
+        columns = np.concatenate([own.values for own in parts]).T
+        means = (plain := _products(columns, columns)).mean(axis=0)
         centred = plain - means - means[:, None] + means.mean()
     else:
         return None
-    squares = np.linalg.eigvalsh(np.stack([plain, centred]))[:, ::-1]
-    return np.where(squares > 1e-14 * squares[0, 0], squares, 0)
+    squares = np.linalg.eigvalsh(np.array([plain, centred]))[:, ::-1]
+    return np.asarray(squares * (squares > 1e-14 * squares[0, 0]))
 
 
-def _median(parts: Sequence[_Sums], is_whole: bool) -> float:
+def _median(parts: list[_Sums]) -> float:
     sizes = np.concatenate([own.norms for own in parts])
-    if is_whole or len(parts) == 1:
-        sizes.sort()
-        return float(sizes[len(sizes) // 2] + sizes[(len(sizes) - 1) // 2]) / 2
-    order = sizes.argsort()
-    weights = np.concatenate([np.full(len(own.norms), own.weight) for own in parts])[order].cumsum()
-    return float(sizes[order[np.searchsorted(weights, weights[-1] / 2)]])
+    order = sizes.argsort(kind="stable")  # It only has to merge two sorted runs.
+    weights = np.array([own.weight for own in parts]).repeat([len(own.norms) for own in parts])
+    ranks = weights[order].cumsum()
+    middle = ranks.searchsorted([ranks[-1] / 2, (ranks[-1] + 0.5) / 2]).clip(max=len(order) - 1)
+    return float(sizes[order[middle]].sum()) / 2
 
 
-def _cosine(parts: Sequence[_Sums]) -> float:
+def _cosine(parts: list[_Sums]) -> float:
     """The mean over pairs of different rows."""
-    total = np.sum([own.weight * own.directions for own in parts], axis=0)
+    total = sum((own.moments[0] for own in parts[1:]), parts[0].moments[0])
     alone = sum(own.weight**2 * own.pointing for own in parts)
     pairs = sum(own.weight * own.pointing for own in parts) ** 2 - alone
-    return float(np.clip((np.square(total).sum() - alone) / pairs, -1, 1)) if pairs > 0 else np.nan
+    return float(max(min((total @ total - alone) / pairs, 1), -1)) if pairs > 0 else np.nan
 
 
-def _group(parts: Sequence[_Sums]) -> tuple[tuple[object, ...], np.ndarray]:
+def _group(parts: list[_Sums], squares: np.ndarray | None) -> tuple[tuple[object, ...], np.ndarray]:
     """A POINT from `rows` on, and the shares of the variance."""
     rows, read = sum(own.part.rows for own in parts), sum(len(own.part.values) for own in parts)
     rank, dims, shares = np.nan, np.nan, np.zeros(0)
-    if (squares := _squares(parts, read == rows)) is not None:
+    if squares is not None:
         singular, variance = np.sqrt(squares[0][squares[0] > 0]), squares[1].sum()
         singular /= singular.sum()
-        rank = np.exp(-(singular * np.log(singular)).sum()) if len(singular) else 0.0
+        rank = np.exp(-(singular @ np.log(singular))) if len(singular) else 0.0
         shares = squares[1] / variance if variance else shares
-        dims = 1 + int(np.searchsorted(shares.cumsum(), 0.95 - 1e-12)) if variance else 0
+        dims = 1 + int(shares.cumsum().searchsorted(0.95 - 1e-12)) if variance else 0
     size = sum(own.weight * own.part.size for own in parts)
     ratio = (sum(own.weight * own.part.moved for own in parts) / size) ** 0.5 if size else np.nan
-    sizes = _median(parts, read == rows), max(own.norms.max(initial=0) for own in parts)
+    sizes = _median(parts), max(own.norms[-1] for own in parts if len(own.norms))
     return (rows, read, *sizes, ratio, rank, dims, _cosine(parts), read == rows), shares
 
 
@@ -169,14 +167,14 @@ def health_of(step: int, hot: Part, rare: Part) -> Health:
     """Rows that are not finite are left out."""
     read, dim = len(hot.values) + len(rare.values), hot.values.shape[1]
     by_columns = dim <= read and read * dim * dim <= _MOST_WORK
-    both = [_sums(part, by_columns) for part in (hot, rare)]
-    points, spectrum = [], [np.zeros(0, COMPONENT)]
+    both = [_Sums(part, by_columns) for part in (hot, rare)]
+    points, spectra = [], [np.zeros(0)] * len(GROUPS)
     for group, parts in zip(GROUPS, (both, both[:1], both[1:]), strict=True):
         if any(len(own.norms) for own in parts):
-            point, shares = _group(parts)
+            point, shares = _group(parts, _squares(parts, by_columns))
             points.append((step, group, *point))
-            own = np.empty(min(len(shares), _MOST_COMPONENTS), COMPONENT)
-            own["group"], own["component"] = group, np.arange(1, len(own) + 1)
-            own["share"] = shares[: len(own)]
-            spectrum.append(own)
-    return Health(np.array(points, POINT), np.concatenate(spectrum))
+            spectra[group] = shares[:_MOST_COMPONENTS]
+    spectrum = np.empty(sum(sizes := list(map(len, spectra))), COMPONENT)
+    spectrum["group"], spectrum["share"] = np.repeat(GROUPS, sizes), np.concatenate(spectra)
+    spectrum["component"] = [number for size in sizes for number in range(1, size + 1)]
+    return Health(np.array(points, POINT), spectrum)

@@ -131,8 +131,9 @@ def _timeline(
     )
 
 
-# Findings and charts both want the timelines of a live summary. Only the latest table's are kept.
+# Findings and charts both want the timelines of a live summary. Only a few tables' are kept.
 _latest: WeakKeyDictionary[Traffic, list[FeatureTimeline]] = WeakKeyDictionary()
+_MOST_KEPT = 32
 
 
 def timelines(table: TableSummary) -> list[FeatureTimeline]:
@@ -146,7 +147,8 @@ def timelines(table: TableSummary) -> list[FeatureTimeline]:
                 for own in (traffic.windows, traffic.sample)
             )
             found += [_timeline(table, name, lines, sample)] if len(lines) else []
-        _latest.clear()
+        if len(_latest) >= _MOST_KEPT:
+            _latest.clear()
         _latest[traffic] = found
     return found
 
