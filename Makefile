@@ -6,7 +6,8 @@ LAB_ARGS ?=
 GPU_ARGS ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# pip would compile the installed files on one core, which takes minutes. `setup` uses them all.
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 LATEST := .venv-latest/bin/python -m pip install --constraint .venv-latest/constraints.txt
 STAMP := .venv/.setup-$(FBGEMM)
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
@@ -43,6 +44,7 @@ $(STAMP): constraints.txt pyproject.toml setup.py recviz/_native/loops.c | $(BIN
 	echo "Installing with the $$build build of FBGEMM"; \
 	$(INSTALL) --no-warn-conflicts --editable ".[$$build,demo,dev]"
 	$(INSTALL) --no-deps torchrec
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true # Some packages ship files that are not Python 3.
 	$(BIN)/python -c 'from recviz._stack import require_torchrec; require_torchrec()'
 	$(BIN)/python -c 'import matplotlib.pyplot' # Or a notebook may print that it is listing fonts.
 	@touch $@

@@ -27,7 +27,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from scale import Tables, feed
 
 import recviz
-from recviz.capture import _budget, _state
+from recviz.capture import _budget, _routing, _state
 from recviz.count._summary import heat_shift
 from recviz.run._record import Record
 from recviz.run._store import _logs
@@ -81,6 +81,7 @@ def simulate(folder: Path, ranks: int, replicated: bool, with_rows: bool) -> lis
     with (
         mock.patch.object(_budget, "world", lambda: (0, ranks)),
         mock.patch.object(_state, "world", lambda: (0, ranks)),
+        mock.patch.object(_routing, "world", lambda: (0, ranks)),
         recviz.track(model) as tracker,
     ):
         feed(model, tracker, (source.batch() for _ in range(100)))

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -65,9 +66,10 @@ def prefixed(module, prefix):
     return {prefix + key: value for key, value in module.state_dict().items()}
 
 
-def with_optimizer(module, nest):
+def with_optimizer(module, nest, sparse=False):
     optimizer = torch.optim.Adagrad(module.parameters())
-    return {"epoch": 3, nest: module.state_dict(), "optimizer": optimizer.state_dict()}
+    weights = module.state_dict() | ({"graph": torch.eye(3).to_sparse()} if sparse else {})
+    return {"epoch": 3, nest: weights, "optimizer": optimizer.state_dict()}
 
 
 def saved(write):
@@ -98,7 +100,7 @@ FORMS = {
     },
     "safetensors": saved(lambda module, path: save_file(module.state_dict(), path)),
     "safetensors in two": saved(in_two_files),
-    "pt": saved(lambda module, path: torch.save(with_optimizer(module, "model"), path)),
+    "pt": saved(lambda module, path: torch.save(with_optimizer(module, "model", True), path)),
     "pt of views": saved(as_views),
     "old pt": saved(
         lambda m, path: torch.save(m.state_dict(), path, _use_new_zipfile_serialization=False)
@@ -116,7 +118,8 @@ def test_every_form_gives_the_full_difference(pair, form, tmp_path):
     )
     for sides in ((before, after), (pair[0], after), (before, pair[1].state_dict())):
         changes = recviz.diff(*sides, allow_pickle=form == "distributed")
-        assert changes.tables().height == 2 and changes.notes == ()
+        assert changes.tables().height == 2
+        assert all(re.search("as layers.*top'", note) for note in changes.notes)
         for table in ("item", "user"):
             assert_matches(changes, table, *(own[table].weight for own in pair))
 
@@ -162,6 +165,15 @@ def test_rows_that_are_not_finite_are_counted_and_named(pair):
     assert "in 3 of its rows, such as 5, 9, 200" in changes.notes[0] and changes.notes[0] in repr(
         changes
     )
+
+
+def test_rows_that_have_decayed_to_almost_nothing_still_change():
+    old = torch.randn(10, 4) * 1e-30
+    rows = recviz.diff(old, old / 2).rows("embedding")
+    assert rows["drift"].to_list() == pytest.approx(
+        (old.double().norm(dim=1) / 2).tolist(), 1e-6, 0
+    )
+    assert rows["cosine"].to_list() == [1] * 10
 
 
 def test_a_table_that_grew_is_compared_on_the_rows_in_common(pair):
@@ -228,6 +240,10 @@ def test_bad_input_is_named(pair, tmp_path):
         path.write_bytes(path.read_bytes()[:2000])
         with pytest.raises(ValueError, match=f"{form} (is damaged|ends too soon)"):
             recviz.diff(pair[0], path)
+    for own in FORMS["distributed"](pair[1], tmp_path / "folder").glob("*.distcp"):
+        own.write_bytes(b"")
+    with pytest.raises(ValueError, match="distcp is damaged"):
+        recviz.diff(pair[0], tmp_path / "folder", allow_pickle=True)
     (tmp_path / "empty").touch()
     for given, error, words in [
         (tmp_path / "empty", ValueError, "no checkpoint"),

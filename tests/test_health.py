@@ -49,7 +49,7 @@ def kinds(run):
     return dict(run.findings().select("kind", "severity").rows())
 
 
-@pytest.mark.parametrize(("rows", "dim"), [(900, 16), (40, 64), (300, 3)])
+@pytest.mark.parametrize(("rows", "dim"), [(900, 16), (40, 64), (300, 3), (200, 150)])
 def test_every_line_matches_a_plain_svd(rows, dim):
     weights = torch.randn(rows, dim) * torch.linspace(0.1, 2, dim) + 0.3
     run, fed, after = trained(weights, lr=20)
@@ -145,6 +145,12 @@ def test_hot_rows_are_judged_apart_from_the_random_start_of_the_others():
     cosines = dict(last.select("group", "mean_cosine").rows())
     assert cosines["hot"] > 0.95 and cosines["rare"] < 0.05
     assert "hottest rows" in run.findings().filter(kind="collapse")["message"].item()
+
+
+@pytest.mark.parametrize("dim", [256, 512])
+def test_a_wide_table_is_judged_on_a_sample(dim):
+    run = trained(torch.randn(5000, 10) @ torch.randn(10, dim), 16, power=1)[0]
+    assert run.health()["dims_95"][-1] == 10 and "collapse" in kinds(run)
 
 
 def test_rows_that_are_not_finite_are_left_out_and_few_rows_give_no_verdict():

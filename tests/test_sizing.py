@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import simulated
 import torch
+import zoo
 from torch import nn
 
 import recviz
@@ -107,6 +108,26 @@ def test_a_table_that_hashes_says_what_really_happens(tmp_path):
         )
     assert run.colliding_pairs("embedding").equals(run.colliding_pairs("embedding", 200))
     assert tracked(Hashed(2950, 4), ids).findings().is_empty()
+
+
+def test_ids_that_come_before_any_is_hashed_count_and_padding_does_not():
+    ids = np.sort(drawn())
+    run = tracked(Hashed(1000, 4, padding_idx=0), ids)
+    wanted = by_loop(ids[ids % 1000 > 0].tolist(), 1000)
+    assert run.collisions("embedding").row(0) == pytest.approx((*wanted, True))
+
+
+def test_a_managed_collision_table_gives_the_share_of_its_overflow_slot():
+    case = zoo.build("managed-ebc")
+    with recviz.track(case.model) as tracker:
+        for batch in zoo.batches(10):
+            case.step(batch)
+    run = tracker.snapshot()
+    line, counts = run.collisions("item").row(0, named=True), zoo.counts_of(run, "item")
+    assert line["displaced_share"] == counts[line["rows"] - 1] / counts.total() > 0
+    assert (line["ids"], line["exact"]) == (None, False)
+    with pytest.raises(ValueError, match=r"recviz\.profile"):
+        run.collisions("item", 100)
 
 
 @pytest.mark.parametrize("rows", [20, 5000])

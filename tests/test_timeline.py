@@ -227,6 +227,16 @@ def test_it_is_saved_and_merged_over_ranks(tmp_path, monkeypatch, large, memory)
     ] * 2
 
 
+def test_a_rank_that_ends_early_takes_its_users_along_and_that_is_no_shift(tmp_path):
+    model = nn.Embedding(200, 2)
+    for rank, steps in enumerate((60, 40)):
+        fed = torch.randint(100, (steps, 200)) + 100 * rank
+        log = simulated.logged(model, lambda _, fed=fed: list(map(model, fed)))
+        simulated.write(tmp_path, log, rank, 2, "finished")
+    run = recviz.load(tmp_path)
+    assert run.timeline()["divergence"][40] > 0.4 and shifts(run).is_empty()
+
+
 @pytest.fixture(scope="module")
 def year():
     data = grocery.load()

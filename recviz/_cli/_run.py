@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import runpy
 import shlex
@@ -125,6 +126,7 @@ class Launch:
             sys.stdout.flush()
             if self._tracker is not None:
                 self._tracker._end(error)
+                gc.collect()  # A model that outlives its process group can abort Python's exit.
                 self._report(wait=not getattr(error, "code", error))
             elif not getattr(error, "code", error):
                 wanted = self._options.model or "model with embedding tables"

@@ -120,7 +120,7 @@ class TrackedTable:
         self._features, self._health = features, HealthWatch()
         self._pairs: PairCounts | None = None
         if self.table.remapping is not None:
-            self._pairs = PairCounts(most_pairs)
+            self._pairs = PairCounts(most_pairs, self.table.traits().padding_row)
             self.table.remapping.on_pairs = self._pairs.add
         held = self.table.held
         spaced = min(held, _UNTOUCHED_ROWS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +20,11 @@ POINT = np.dtype(
 )
 # The share of a group's variance that lies along one of its principal components, now.
 COMPONENT = np.dtype([("group", "i1"), ("component", "i4"), ("share", "f4")])
-# A spectrum that would take more multiplications than this, about 50 ms, is not worked out.
-_MOST_WORK = 1 << 27
+# A spectrum takes about this many multiplications at most, 10 ms. More rows are sampled further,
+# but a wide table needs twice as many rows as columns, and the widest have no spectrum.
+_MOST_WORK, _WIDEST = 1 << 27, 512
 # OpenBLAS does a product of up to this many on the calling thread.
-_SMALL_PRODUCT = 1 << 18
+_SMALL_PRODUCT, _TILE = 1 << 18, 72
 _MOST_COMPONENTS = 256
 
 
@@ -84,12 +86,16 @@ class Part(NamedTuple):
 
 def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left.T @ right`, in blocks so small that BLAS wakes no threads to spin beside training."""
-    block = _SMALL_PRODUCT // (left.shape[1] * right.shape[1])
-    if block < 8:
-        return np.asarray(np.einsum("ik,jk->ij", left.T.copy(), right.T.copy()))
     total = np.zeros((left.shape[1], right.shape[1]))
-    for start in range(0, len(left), block):
-        total += left[start : start + block].T @ right[start : start + block]
+    block = _SMALL_PRODUCT // max(min(left.shape[1], _TILE) * min(right.shape[1], _TILE), 1)
+    for i, j in product(*(range(0, size, _TILE) for size in total.shape)):
+        a, b, tile = (
+            left[:, i : i + _TILE],
+            right[:, j : j + _TILE],
+            total[i : i + _TILE, j : j + _TILE],
+        )
+        for start in range(0, len(left), block):
+            tile += a[start : start + block].T @ b[start : start + block]
     return total
 
 
@@ -99,8 +105,8 @@ class _Sums:
     def __init__(self, part: Part, by_columns: bool) -> None:
         self.part, self.weight = part, part.rows / max(len(part.values), 1)
         sizes, values = norms(part.values).astype(np.float64), part.values
-        if not sizes.max(initial=0) < 1e150:
-            sizes, values = sizes[sizes < 1e150], values[sizes < 1e150]
+        if not (finite := sizes < 1e100).all():  # Beyond that, sums of squares may overflow.
+            sizes, values = sizes[finite], values[finite]
         self.values, self.pointing = values.astype(np.float64), np.count_nonzero(sizes)
         factors = np.ones((len(sizes), 2 + values.shape[1] * by_columns))
         np.divide(1, sizes, out=factors[:, 0], where=sizes > 0)
@@ -165,8 +171,13 @@ def _group(parts: list[_Sums], squares: np.ndarray | None) -> tuple[tuple[object
 
 def health_of(step: int, hot: Part, rare: Part) -> Health:
     """Rows that are not finite are left out."""
-    read, dim = len(hot.values) + len(rare.values), hot.values.shape[1]
-    by_columns = dim <= read and read * dim * dim <= _MOST_WORK
+    dim = hot.values.shape[1]
+    by_columns = dim <= min(len(hot.values) + len(rare.values), _WIDEST)
+    if by_columns:
+        most = max(_MOST_WORK // max(dim * dim, 1), 2 * dim)
+        hot, rare = (
+            p._replace(values=p.values[:: len(p.values) // most or 1]) for p in (hot, rare)
+        )
     both = [_Sums(part, by_columns) for part in (hot, rare)]
     points, spectra = [], [np.zeros(0)] * len(GROUPS)
     for group, parts in zip(GROUPS, (both, both[:1], both[1:]), strict=True):

@@ -19,15 +19,16 @@ _KEYS = (1 << 62) - 1
 class PairCounts:
     """Holds about `most` pairs of an id and its row. Any thread may use it."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, padding: int | None) -> None:
+        self._padding = padding
         self._most, self._halvings, self._is_full = most, 0, False
         self._store = RowStore(_KEYS + 1, [("id", "i8"), ("to", "i8"), ("lookups", "i8")], 0)
         self._lock = threading.Lock()
 
     def add(self, ids: np.ndarray, rows: np.ndarray) -> None:
         with self._lock:
-            if self._halvings:
-                sampled = np.flatnonzero(in_sample(rows, self._halvings))
+            if self._halvings or self._padding is not None:
+                sampled = np.flatnonzero(in_sample(rows, self._halvings) & (rows != self._padding))
                 ids, rows = ids[sampled], rows[sampled]
             slots = self._store.find(mix(mix(ids) + rows) & _KEYS)
             if len(new := np.flatnonzero(slots < 0)):

@@ -86,7 +86,7 @@ class Observed(Remapping):
                     transfer.wait()
                     real = (rows >= 0) & (rows < self._rows)
                     self._learn(ids[real], rows[real])
-                    if self.is_active and self.on_pairs:
+                    if self.on_pairs and not self._is_refuted:
                         self.on_pairs(ids[real], rows[real])
             finally:
                 self._lock.release()

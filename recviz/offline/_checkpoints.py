@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +37,8 @@ class Checkpoint(NamedTuple):
     # Those that are taken for embedding tables, and whether that is known or only likely.
     tables: list[str]
     is_sure: bool
+    # Those that are taken for linear layers.
+    layers: Sequence[str] = ()
 
 
 def _table_rows(table: Table) -> Read:
@@ -68,7 +70,8 @@ def _of_module(module: nn.Module) -> Checkpoint:
 
 def _tensors(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if isinstance(value, Tensor):
-        yield key, value
+        # A graph model keeps its sparse adjacency matrix beside its tables.
+        yield from [] if type(value) is Tensor and value.layout != torch.strided else [(key, value)]
     elif isinstance(value, nn.Module):
         yield from _tensors(value.state_dict(), key)
     elif isinstance(value, (Mapping, list, tuple)):
@@ -126,7 +129,11 @@ def _of_file(path: Place) -> dict[Key, Matrix]:
 
 
 def _chunk(path: Place, start: int, size: int) -> Read:
-    return _stored(path, start, size)[()].reader()
+    try:
+        return _stored(path, start, size)[()].reader()
+    except Exception as error:
+        cause = "is missing" if isinstance(error, FileNotFoundError) else "is damaged"
+        raise ValueError(f"{path} {cause}. Copy the checkpoint's folder again, whole.") from error
 
 
 def _of_distributed(folder: Place, allow_pickle: bool) -> dict[Key, Matrix]:
@@ -201,7 +208,9 @@ def open_checkpoint(source: Any, which: str, allow_pickle: bool) -> Checkpoint:
         found = {key: in_memory(value) for key, value in _tensors(source)}
     else:
         raise TypeError(f"`{which}` is a {type(source).__name__}. Give {_FORMS}.")
-    weights, matrices, tables = _weights(found), {}, []
+    weights, matrices = _weights(found), {}
+    tables: list[str] = []
+    layers: list[str] = []
     for key, matrix in weights.items():
         if len(matrix.shape) == 2:
             name = "embedding" if key in ("", "weight") else key.removesuffix(".weight")
@@ -209,9 +218,9 @@ def open_checkpoint(source: Any, which: str, allow_pickle: bool) -> Checkpoint:
             bias = weights.get(key.replace("weight", "bias")) if "weight" in key else None
             is_layer = bias is not None and len(bias.shape) == 1 and bias.shape[0] in matrix.shape
             is_quantized = matrix.dtype in (torch.uint8, torch.int8)
-            if not is_layer and (matrix.dtype.is_floating_point or is_quantized):
-                tables.append(name)
+            if matrix.dtype.is_floating_point or is_quantized:
+                (layers if is_layer and "emb" not in name.lower() else tables).append(name)
     if not matrices:
         where = source if isinstance(source, (str, Path)) else f"`{which}`"
         raise ValueError(f"{where} holds no matrix of weights. Give {_FORMS}.")
-    return Checkpoint(matrices, tables, False)
+    return Checkpoint(matrices, tables, False, layers)

@@ -46,7 +46,7 @@ class Changes:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What did not match, and what was left out. Empty when the two are alike in form."""
+        """What did not match, what was left out, and which rows are not finite."""
         return self._notes
 
     def tables(self) -> pl.DataFrame:
@@ -225,6 +225,10 @@ def diff(
     named = read_labels(labels, [Table(name, *new.shape) for name, (_, new) in pairs.items()], room)
     for note in notes:
         warnings.warn(note, RecvizWarning, stacklevel=2)
+    if tables is None and not sides[0].is_sure and (layers := sides[1].layers):
+        notes.append(
+            f"Left out as layers, for having a bias: {listing(layers)}. `tables` can name those."
+        )
     values, found = sum(old.shape[0] * old.shape[1] for old, _ in pairs.values()), []
     rows, short = sum(old.shape[0] for old, _ in pairs.values()), short_names(pairs)
     with progress_bar(progress, "Comparing", values, " weights") as bar:

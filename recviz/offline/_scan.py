@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from recviz.count._hashing import in_trace
-from recviz.count._health import norms
 from recviz.count._summary import DriftPoint, Labels, Vectors, drift_point, least
 from recviz.offline._matrices import Matrix
 from recviz.run._change import ChangedRows, TableChange
@@ -34,25 +33,29 @@ def _floats(values: Tensor) -> np.ndarray:
     return (values if values.dtype == torch.float64 else values.float()).numpy()
 
 
+def _figures(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    moved = new - old
+    pairs = (moved, moved), (old, new), (old, old), (new, new)
+    figures = np.stack([np.einsum("ij,ij->i", *pair) for pair in pairs])
+    # Squares that float32 cannot hold are worked out again.
+    squares = figures[[0, 2, 3]]
+    odd = np.flatnonzero(~((squares.min(axis=0) > 1e-30) & (squares.max(axis=0) < 1e37)))
+    figures[[0, 2, 3]] = np.sqrt(squares)
+    figures[1] = (figures[1] / figures[2] / figures[3]).clip(-1, 1)
+    if len(odd) and old.dtype != np.float64:
+        figures[:, odd] = _figures(old[odd].astype(np.float64), new[odd].astype(np.float64))
+    return figures
+
+
 def _compared(first_row: int, before: np.ndarray, after: np.ndarray) -> Chunk:
     with np.errstate(all="ignore"):
-        drift = norms(after - before)
-        rows, broken = np.flatnonzero(drift != 0), np.flatnonzero(~np.isfinite(drift))
-        if len(broken):
+        rows, broken = np.flatnonzero((before != after).any(axis=1)), np.zeros(0, np.int64)
+        if not np.isfinite(np.einsum("ij,ij->", after, after)):
+            broken = np.flatnonzero(~np.isfinite(after).all(axis=1))
             old, new = before[broken], after[broken]
-            same = ((old == new) | np.isnan(old) & np.isnan(new)).all(axis=1)
-            rows, broken = np.setdiff1d(rows, broken[same]), broken[~np.isfinite(new).all(axis=1)]
-        most = 2 * len(rows) > len(drift)
-        old, new = (own if most else own.take(rows, axis=0) for own in (before, after))
-        sizes = norms(old), norms(new)
-        cosine = np.einsum("ij,ij->i", old, new) / sizes[0] / sizes[1]
-        if (vast := np.isinf(sizes[0] * sizes[1].astype(before.dtype))).any():
-            cosine[vast] = np.einsum(
-                "ij,ij->i", old[vast] / sizes[0][vast, None], new[vast] / sizes[1][vast, None]
-            )
-        figures = np.stack([drift if most else drift[rows], cosine.clip(-1, 1), *sizes])
-    figures = figures.take(rows, axis=1) if most and len(rows) < len(drift) else figures
-    return Chunk(first_row, before, after, ChangedRows(rows, figures), broken)
+            rows = np.setdiff1d(rows, broken[((old == new) | np.isnan(old) & np.isnan(new)).all(1)])
+        both = (own if len(rows) == len(own) else own.take(rows, axis=0) for own in (before, after))
+        return Chunk(first_row, before, after, ChangedRows(rows, _figures(*both)), broken)
 
 
 def chunks(before: Matrix, after: Matrix) -> Iterator[Chunk]:
@@ -84,15 +87,13 @@ class _Sample:
             np.empty((self._room, *a.shape[1:]), a.dtype) for a in arrays
         ]
         start, self._size = self._size, self._size + len(arrays[0])
-        for at, new in enumerate(arrays):
-            if new.itemsize > self._arrays[at].itemsize:  # Squares that overflow make for float64.
-                self._arrays[at] = self._arrays[at].astype(new.dtype)
-            self._arrays[at][start : self._size] = new
+        for kept, new in zip(self._arrays, arrays, strict=True):
+            kept[start : self._size] = new
         if self._size > self._most:
             self.halvings += 1
-            kept, self._size = self.arrays, 0
-            wanted = self.wanted(kept[0])
-            self.add(*(own[wanted] for own in kept))
+            every, self._size = self.arrays, 0
+            wanted = self.wanted(every[0])
+            self.add(*(own[wanted] for own in every))
 
     @property
     def arrays(self) -> list[np.ndarray]:

@@ -63,19 +63,24 @@ def _spelling(lines: pl.LazyFrame, name: str, head: pl.DataFrame) -> str:
     return fitting[0]
 
 
+def _finite(column: pl.Expr) -> pl.Expr:
+    number = column.cast(pl.Float64, strict=False)
+    return pl.when(number.is_finite()).then(number)
+
+
 def as_number(lines: pl.LazyFrame, name: str, spelling: str | None) -> tuple[pl.Expr, bool]:
     """The times as numbers, and whether those are surely microseconds since 1970."""
     column, kind = pl.col(name), lines.collect_schema()[name]
     if kind in (pl.Date, pl.Datetime):
         return column.dt.epoch("us"), True
     if kind.is_numeric():
-        return (column if kind.is_integer() else column.cast(pl.Float64).fill_nan(None)), False
+        return (column if kind.is_integer() else _finite(column)), False
     if kind not in (pl.String, pl.Categorical, pl.Enum):
         raise TypeError(f"The column {name!r} is of type {kind}. `time` takes dates or numbers.")
     lines, column = lines.select(column.cast(pl.String)), column.cast(pl.String)
     head = lines.drop_nulls().head(_PEEK).collect()
     if spelling is None and not head[name][:1].cast(pl.Float64, strict=False).has_nulls():
-        return column.cast(pl.Float64, strict=False), False
+        return _finite(column), False
     return _parsed(column, spelling or _spelling(lines, name, head)), True
 
 

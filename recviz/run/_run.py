@@ -215,7 +215,7 @@ class Run:
         `expected_touched` is a low estimate of the rows that the same traffic would touch in the
         end, and `recent_share` that of the touched rows which were new in the run's last quarter.
         """
-        return _sizing.sizing_frame(self._record)
+        return _sizing.sizing_frame(self._record.whole())
 
     def collisions(
         self,

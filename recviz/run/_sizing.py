@@ -76,6 +76,6 @@ def sizing_frame(record: Record) -> pl.DataFrame:
             *(t.name, t.rows, t.touched, rows_for(t, 90), rows_for(t, 99), *_outlook(t, rows)),
             t.is_exact and not t.traits.read_directly,
         )
-        for t, rows in map(record.rows, range(len(record.summary.tables)))
+        for t, rows in zip(record.summary.tables, record.lines, strict=True)
     ]
     return pl.DataFrame(lines, schema=_COLUMNS, orient="row")

@@ -76,11 +76,14 @@ def together(summary: Summary, found: list[Finding]) -> list[Finding]:
     width, short = 1 << window_shift(summary.steps), short_names(t.name for t in summary.totals)
     # That a feature has stopped is said once.
     stops = {f.feature: f.step for f in found if f.kind == "empty_feature" and f.step is not None}
+    # Ranks often have users of their own, who are missed once their rank has ended.
+    ended = min((rank.steps for rank in summary.ranks if rank.steps), default=0)
     every = [
         finding
         for finding in found
-        if finding.kind == "shift"
-        and abs(stops.get(finding.feature, np.inf) - (finding.step or 0)) > width
+        if finding.kind == "shift" and finding.step is not None
+        if abs(stops.get(finding.feature, np.inf) - finding.step) > width
+        if ended == summary.steps or finding.step < ended - width
     ]
     steps = np.array([finding.step for finding in every])
     kept = [finding for finding in found if finding.kind != "shift"]
