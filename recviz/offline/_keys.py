@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from recviz._names import clipped
-from recviz.count._hashing import mix
+from recviz.count._hashing import SPREAD
 from recviz.count._rows import RowStore
 
 HASHED, KEYS = 1 << 62, (1 << 63) - 1
@@ -71,6 +71,7 @@ def _flat(column: pl.Series) -> tuple[pl.Series, np.ndarray | None]:
 
 
 def _hashed(hashes: np.ndarray) -> np.ndarray:
+    """Of the 62 bits that are taken, the lowest is cleared so that no key reaches KEYS."""
     return hashes.view(np.int64) & (HASHED - 2) | HASHED
 
 
@@ -105,7 +106,7 @@ def read_column(column: pl.Series, from_text: bool, are_rows: bool) -> Column:
 def _of_integers(ids: np.ndarray) -> np.ndarray:
     if ids.view(np.uint64).max(initial=0) < HASHED:
         return ids
-    return np.where(ids.view(np.uint64) < HASHED, ids, _hashed(mix(ids)))
+    return np.where(ids.view(np.uint64) < HASHED, ids, _hashed(ids * SPREAD >> 2))
 
 
 class Names:
