@@ -113,6 +113,13 @@ def test_past_memory_the_heavy_ids_and_a_sample_are_kept(as_text, tmp_path):
     run.to_html(tmp_path / "run.html")
 
 
+def test_long_ids_count_against_memory():
+    ids = pl.select(pl.format("/catalogue/" + "x" * 200 + "/{}", pl.int_range(200_000)).alias("id"))
+    run = recviz.profile(ids, "id", memory="20MB")
+    assert 0 < run.rows("id")["raw_id"].str.len_bytes().sum() < 20e6 / 4
+    assert run.tables()["touched"].item() == pytest.approx(200_000, rel=0.1)
+
+
 START = datetime(2017, 1, 10)
 LOG = pl.DataFrame(
     {

@@ -51,10 +51,11 @@ def _integers(ids: pl.Series) -> pl.Series:
 
 def _numbers_in(ids: pl.Series) -> pl.Series:
     """The integers that text spells in the usual way, or with a float's `.0`. `007` is null."""
-    bare = pl.col(ids.name).str.strip_suffix(".0")
-    padded = (bare.str.starts_with("0") & (bare != "0")) | bare.str.starts_with("-0")
-    numbers = pl.when(~padded & ~bare.str.starts_with("+")).then(bare.cast(pl.Int64, strict=False))
-    return pl.DataFrame(ids).select(numbers.alias("number")).to_series()
+    if (numbers := ids.cast(pl.Int64, strict=False)).has_nulls():
+        ids = ids.str.strip_suffix(".0")
+        numbers = ids.cast(pl.Int64, strict=False)
+    at = (ids < "1").arg_true()  # Signs and zeros sort first.
+    return numbers.scatter(at.filter(ids.gather(at).str.contains(r"^(\+|-0|0.)")), None)
 
 
 def _flat(column: pl.Series) -> tuple[pl.Series, np.ndarray | None]:
@@ -107,6 +108,12 @@ def _of_integers(ids: np.ndarray) -> np.ndarray:
     if ids.view(np.uint64).max(initial=0) < HASHED:
         return ids
     return np.where(ids.view(np.uint64) < HASHED, ids, _hashed(ids * SPREAD >> 2))
+
+
+def text_bytes(column: Column) -> int:
+    """What `Names` would keep for the mean id: a key, a view of the text, and the text."""
+    kept = column.ids.filter(pl.Series(column.keys >= HASHED)).cast(pl.String)
+    return (24 * len(kept) + int(kept.str.len_bytes().sum())) // max(len(column.keys), 1)
 
 
 class Names:

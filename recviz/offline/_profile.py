@@ -21,7 +21,7 @@ from recviz.count._notes import sampling_notes
 from recviz.count._summary import RankState, Summary
 from recviz.count._table import Shape
 from recviz.offline import _times
-from recviz.offline._keys import HASHED, KEYS, Column, Names, holds_text, read_column
+from recviz.offline._keys import HASHED, KEYS, Column, Names, holds_text, read_column, text_bytes
 from recviz.offline._log import Log, open_log, unreadable
 from recviz.offline._tables import table_of
 from recviz.run._record import Record
@@ -71,7 +71,13 @@ def _whole_batches(chunks: Iterable[pl.DataFrame], batch_size: int) -> Iterator[
 
 class _Profile:
     def __init__(
-        self, log: Log, tables: Mapping[str, str], rows: Any, batch_size: int, memory: int
+        self,
+        log: Log,
+        head: pl.DataFrame,
+        tables: Mapping[str, str],
+        rows: Any,
+        batch_size: int,
+        memory: int,
     ) -> None:
         self._log, self._tables, self._batch_size = log, tables, batch_size
         self._order = names = list(dict.fromkeys(tables.values()))
@@ -86,7 +92,8 @@ class _Profile:
         sizes = [self._sizes.get(name, KEYS) for name in names]
         shapes = [Shape(size, 0, size, none, 512, trace) for size in sizes]
         # The rest is for the chunks, for ids that are kept as text, and for making the Run.
-        self._counter = Counter(shapes, memory // 4, memory // 64 // len(names))
+        share = 4 + max(text_bytes(own) for own in self._columns(head)) // 6
+        self._counter = Counter(shapes, memory // share, memory // 64 // len(names))
         self._names = [Names(table.store) for table in self._counter.tables]
         fed = [
             Fed(name, {table: self._sizes.get(table, 0)}, False) for name, table in tables.items()
@@ -119,11 +126,14 @@ class _Profile:
             strict=False,
         )
 
-    def add(self, chunk: pl.DataFrame) -> None:
-        columns = [
+    def _columns(self, chunk: pl.DataFrame) -> list[Column]:
+        return [
             read_column(chunk[feature], self._log.is_text, table in self._sizes)
             for feature, table in self._tables.items()
         ]
+
+    def add(self, chunk: pl.DataFrame) -> None:
+        columns = self._columns(chunk)
         lines = np.append(np.arange(0, chunk.height, self._batch_size), chunk.height)
         passes = [Pass(self.steps + step) for step in range(len(lines) - 1)]
         # A buffer ends with a spare id.
@@ -216,7 +226,7 @@ def profile(
     )
 
     def count(chunks: Iterable[pl.DataFrame]) -> Run:
-        counted = _Profile(log, tables, rows, batch_size, room)
+        counted = _Profile(log, head, tables, rows, batch_size, room)
         watch = None if time is None else _times.CalendarWatch(are_dates)
         with progress_bar(progress, "Counting", log.height, " lines") as bar:
             for chunk in _whole_batches(chunks, batch_size):
