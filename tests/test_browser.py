@@ -149,7 +149,7 @@ def test_dashboard_is_live_and_usable_while_the_cell_runs(open_notebook):
     lab.command("notebook:interrupt-kernel")
     page.locator(".rv-status", has_text="stopped").wait_for()
     # Row 0 has a gradient of 3 for four steps and of 2 for eight, in each of 4 dimensions.
-    assert page.locator(".rv-moved td").nth(3).text_content() == "28.0"
+    assert page.locator(".rv-moved td:not([hidden])").nth(3).text_content() == "28.0"
     assert page.locator(".recviz").count() == 1
     picture = page.locator(".jp-RenderedImage img")
     assert picture.count() == 1 and not picture.is_visible()
@@ -189,14 +189,15 @@ def test_any_of_260_tables_can_be_chosen_and_stays_live_while_the_cell_runs(open
     from playwright.sync_api import expect
 
     lab = open_notebook("wide", "print('A cell that is over.')", WIDE, "1")
-    page, first = lab.page, lab.page.locator(".rv-hottest tbody tr").first.locator("td")
+    page = lab.page
+    first = page.locator(".rv-hottest tbody tr").first.locator("td:not([hidden])")
     lab.command("notebook:run-all-cells")
     for index in (250, 140):
         page.locator(".recviz select").select_option(f"t{index}")
         first.first.filter(has_text=str(index)).wait_for()
         assert page.locator(".rv-hottest tbody tr").count() == 50
         for _ in range(2):
-            expect(first.nth(2)).not_to_have_text(first.nth(2).text_content(), timeout=20_000)
+            expect(first.nth(1)).not_to_have_text(first.nth(1).text_content(), timeout=20_000)
     assert lab.busy() and page.locator(".rv-status").text_content() == "live"
     status = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status"
     assert page.evaluate(status) == "busy"
@@ -354,7 +355,7 @@ def test_run_all_shows_it_and_it_says_when_it_is_not_live(open_notebook):
     cell = "jupyterapp.shell.currentWidget.content.model.cells.get(3).sharedModel"
     page.evaluate(f"code => {cell}.source = code", hint)
     lab.run(3)
-    page.locator(".jp-OutputArea-output", has_text="shape: (1, 10)").wait_for(state="attached")
+    page.locator(".jp-OutputArea-output", has_text="shape: (1, 11)").wait_for(state="attached")
 
     lab.run(0)
     badge.filter(has_text="replaced").wait_for(state="attached")
