@@ -16,6 +16,10 @@ _LEAST_ROWS = 16
 _KEYS = (1 << 62) - 1
 
 
+def _key(ids: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return mix(mix(ids) + rows) & _KEYS
+
+
 class PairCounts:
     """Holds about `most` pairs of an id and its row. Any thread may use it."""
 
@@ -30,7 +34,7 @@ class PairCounts:
             if self._halvings or self._padding is not None:
                 sampled = np.flatnonzero(in_sample(rows, self._halvings) & (rows != self._padding))
                 ids, rows = ids[sampled], rows[sampled]
-            slots = self._store.find(mix(mix(ids) + rows) & _KEYS)
+            slots = self._store.find(_key(ids, rows))
             if len(new := np.flatnonzero(slots < 0)):
                 slots[new] = self._admit(ids[new] if not self._is_full else NO_ID, rows[new])
             np.add.at(self._store.records["lookups"], slots, 1)
@@ -38,7 +42,7 @@ class PairCounts:
                 self._thin()
 
     def _admit(self, ids: np.ndarray | int, rows: np.ndarray) -> np.ndarray:
-        store, keys = self._store, mix(mix(np.broadcast_to(ids, len(rows))) + rows) & _KEYS
+        store, keys = self._store, _key(np.broadcast_to(ids, len(rows)), rows)
         store.add(distinct(keys[store.find(keys) < 0]))["lookups"] = 0
         slots = store.find(keys)
         store.records["id"][slots], store.records["to"][slots] = ids, rows

@@ -301,6 +301,11 @@ class Traits:
     # In a profile, what the log's ids are: "int", "uint", or "text", which the labels then hold.
     id_type: str = ""
 
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the rows are a profile's own numbering of its ids."""
+        return bool(self.id_type) and self.remapped
+
 
 @dataclass(frozen=True)
 class Signs:

@@ -18,7 +18,16 @@ from recviz import _storage
 from recviz._names import clipped
 from recviz._storage import Place, place
 from recviz.model import WRAPPED, Table, Unreadable, discover
-from recviz.offline._matrices import Matrix, Piece, Read, Window, in_file, in_memory
+from recviz.offline._matrices import (
+    ON_META,
+    SPREAD_OUT,
+    Matrix,
+    Piece,
+    Read,
+    Window,
+    in_file,
+    in_memory,
+)
 
 Key = tuple[str, ...]
 # Where trainers keep the weights, the likeliest first.
@@ -55,12 +64,12 @@ def _of_module(module: nn.Module) -> Checkpoint:
             like = table.read(torch.arange(0, device="cpu"))
             dtype = like.dtype if like.is_floating_point() else dtype
             if like.is_meta:
-                trouble = "it is on the meta device, and has no values"
+                trouble = ON_META
         except Unreadable as error:
             trouble = str(error)
         stored = table.held if table.stored_rows is None else len(table.stored_rows)
         if stored * sum(stop - start for start, stop in table.columns) < table.rows * table.dim:
-            trouble = "it is spread over several ranks. Compare distributed checkpoints of it"
+            trouble = SPREAD_OUT
         piece = Piece(0, 0, table.rows, table.dim, partial(_table_rows, table))
         matrices[table.name] = Matrix((table.rows, table.dim), dtype, [piece], trouble)
     for name, reason in found.unsupported.items():

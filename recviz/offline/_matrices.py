@@ -14,6 +14,9 @@ from recviz._storage import Place
 
 # From rows `start` to `stop`. The result may be overwritten by the next call.
 Read = Callable[[int, int], Tensor]
+# Two kinds of a Matrix's `trouble`.
+SPREAD_OUT = "it is spread over several ranks. Compare distributed checkpoints of it"
+ON_META = "it is on the meta device, and has no values"
 
 
 class Piece(NamedTuple):
@@ -72,9 +75,9 @@ def in_memory(value: Any) -> Matrix:
     pieces = [Piece(*corner, *own.shape, partial(_rows_of, own)) for corner, own in parts]  # type: ignore[call-arg]
     trouble = ""
     if sum(piece.rows * piece.columns for piece in pieces) < shape[0] * shape[1]:
-        trouble = "it is spread over several ranks. Compare distributed checkpoints of it"
+        trouble = SPREAD_OUT
     elif any(own.is_meta for _, own in parts):
-        trouble = "it is on the meta device, and has no values"
+        trouble = ON_META
     return Matrix(shape, value.dtype, pieces, trouble)
 
 

@@ -29,6 +29,10 @@ class Chunk(NamedTuple):
     broken: np.ndarray
 
 
+def _chunk_rows(dim: int) -> int:
+    return max(_CHUNK // dim, 1)
+
+
 def _floats(values: Tensor) -> np.ndarray:
     return (values if values.dtype == torch.float64 else values.float()).numpy()
 
@@ -61,7 +65,7 @@ def _compared(first_row: int, before: np.ndarray, after: np.ndarray) -> Chunk:
 def chunks(before: Matrix, after: Matrix) -> Iterator[Chunk]:
     """Over the rows of `before`. Each one's values last until the next."""
     (rows, dim), readers = before.shape, (before.reader(), after.reader())
-    for start in range(0, rows, size := max(_CHUNK // dim, 1)):
+    for start in range(0, rows, size := _chunk_rows(dim)):
         yield _compared(start, *(_floats(read(start, min(start + size, rows))) for read in readers))
 
 
@@ -133,7 +137,7 @@ def compare(
     """It keeps the changed rows' figures in `memory` bytes, and tells `advance` of each value."""
     (rows, dim), changed, non_finite = before.shape, 0, 0
     broken: list[int] = []
-    step, moved = max(_CHUNK // dim, 1), _MostMoved(dim)
+    step, moved = _chunk_rows(dim), _MostMoved(dim)
     lines = _Sample(min(max(memory // _LINE_BYTES, _LEAST_SAMPLE), rows), step)
     size = max(min(_LEAST_SAMPLE, _SAMPLE_VALUES // dim), 256)
     samples = _Sample(min(size, rows), step), _Sample(min(size, rows), step)

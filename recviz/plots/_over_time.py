@@ -115,14 +115,13 @@ def health_data(health: Health, names: Sequence[str]) -> dict[str, Chart]:
         traces = []
         for group in _GROUPS:
             points, is_largest = health.of(group), (name, group) == ("norm_p50", ALL)
-            x, y = points["step"], points["norm_p50"]
             if name == "spectrum":
                 own = health.spectrum[
                     (health.spectrum["group"] == group) & (health.spectrum["share"] > 0)
                 ]
                 x, y = own["component"], own["share"]
             else:
-                y = points["norm_max" if is_largest else name]
+                x, y = points["step"], points["norm_max" if is_largest else name]
             shown = _values(y)
             traces.append(
                 {

@@ -13,7 +13,7 @@ import polars as pl
 
 from recviz.count._estimates import weights_of
 from recviz.count._summary import NO_ID, RowLines, TableSummary, least
-from recviz.run._row_frames import raw_ids
+from recviz.run._row_frames import given_ids
 
 Hash = Callable[[Any], int]
 _COLUMNS = {
@@ -102,9 +102,8 @@ def _unseen(table: TableSummary) -> ValueError:
 
 def _ids(table: TableSummary, lines: RowLines) -> _Ids:
     if not _is_hashed(table):
-        ids = raw_ids(table, lines) if table.traits.remapped else pl.Series(lines.row)
         weights = weights_of(table, lines, table.popularity.heavy)
-        return _Ids(ids, lines.lookups, weights, not table.halvings)
+        return _Ids(given_ids(table, lines), lines.lookups, weights, not table.halvings)
     pairs = table.pairs
     if not len(pairs.row) or (pairs.raw_id == NO_ID).any():
         raise _unseen(table)
@@ -187,12 +186,11 @@ def pair_frame(
     if not isinstance(most, Integral) or most < 0:
         raise ValueError(f"most is {most!r}. Give a whole number of pairs, 0 or more.")
     if rows is None:
-        _really(table)
+        exact = _really(table).exact
         named, pairs = table.pairs.raw_id != NO_ID, table.pairs
         if not len(pairs.row):
             raise _unseen(table)
         ids, lookups, to = pl.Series(pairs.raw_id[named]), pairs.lookups[named], pairs.row[named]
-        exact = observed(table).exact
     else:
         (size,), (ids, lookups, _, exact) = _sizes([rows]), _ids(table, lines)
         to = _rows_of(_hashes(ids, hash), size)

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from recviz.count._summary import RowLines, TableSummary, least
-from recviz.run._row_frames import raw_ids
+from recviz.run._row_frames import given_ids
 
 Side = tuple[TableSummary, RowLines]
 OVERLAPS = ("hot_overlap", "traffic_overlap", "unseen_share", "unseen_share_other")
@@ -42,14 +42,9 @@ def beyond_chance(a: np.ndarray, b: np.ndarray, weights: np.ndarray | int = 1) -
     return float(np.clip((distance - chance) / max(1 - chance, 0.1), 0, 1))
 
 
-def _is_numbered(table: TableSummary) -> bool:
-    """Whether its rows are a profile's own numbering."""
-    return bool(table.traits.id_type) and table.traits.remapped
-
-
 def aligned(a: Side, b: Side, same_ids: bool) -> tuple[Side, Side] | str:
     """The two such that equal rows mean equal ids, or why they cannot be."""
-    if not (_is_numbered(a[0]) or _is_numbered(b[0])):
+    if not (a[0].traits.is_numbered or b[0].traits.is_numbered):
         if a[0].rows == b[0].rows or same_ids:
             return a, b
         return (
@@ -58,7 +53,7 @@ def aligned(a: Side, b: Side, same_ids: bool) -> tuple[Side, Side] | str:
         )
     if a[0].halvings or b[0].halvings:
         return "a profile numbers only the ids that it kept. Raise `memory` to keep them all"
-    ids = [raw_ids(*own) if own[0].traits.remapped else pl.Series(own[1].row) for own in (a, b)]
+    ids = given_ids(*a), given_ids(*b)
     kind = ids[0].dtype if ids[0].dtype == ids[1].dtype else pl.String
     rows = pl.concat([own.cast(kind) for own in ids]).rank("dense").fill_null(0).to_numpy()
     first, second = (

@@ -21,6 +21,11 @@ def raw_ids(table: TableSummary, lines: RowLines) -> pl.Series:
     return pl.select(_known(ids, ids != NO_ID, pl.Int64)).to_series()
 
 
+def given_ids(table: TableSummary, lines: RowLines) -> pl.Series:
+    """The ids that the table was given, which are its rows unless it remaps them."""
+    return raw_ids(table, lines) if table.traits.remapped else pl.Series(lines.row)
+
+
 def row_frame(table: TableSummary, lines: RowLines) -> pl.DataFrame:
     """The lines, with the columns of `Run.rows`."""
     names = ("row", "count", "eval_count", "first_step", "last_step")

@@ -1,4 +1,4 @@
-"""Finds where a feature's traffic broke with its own past. docs/timeline.md gives the rules."""
+"""Finds where a feature's traffic broke with its own past. docs/changes.md gives the rules."""
 
 from __future__ import annotations
 

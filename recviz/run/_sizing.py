@@ -34,7 +34,7 @@ def expected_touched(table: TableSummary) -> int:
 
 def _within(table: TableSummary, rows: float) -> int:
     # A profile has a row for each id, however many there will be.
-    return round(rows if table.traits.id_type and table.traits.remapped else min(rows, table.rows))
+    return round(rows if table.traits.is_numbered else min(rows, table.rows))
 
 
 def served(table: TableSummary) -> tuple[np.ndarray, np.ndarray]:
