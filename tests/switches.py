@@ -172,13 +172,15 @@ def weaken_bag_hash(monkeypatch, mask):
     monkeypatch.setattr("recviz.sparse._equal._mix", lambda x: x.bitwise_and_(mask))
 
 
-def note_calls(monkeypatch, what):
-    """A list that gains the calling thread at each of `_CALLS[what]`."""
+def note_calls(monkeypatch, what, then=lambda: None):
+    """A list that gains the calling thread at each of `_CALLS[what]`, after which `then` runs."""
     real, threads = resolve_name(_CALLS[what]), []
 
     def noting(*args):
         threads.append(threading.current_thread())
-        return real(*args)
+        result = real(*args)
+        then()
+        return result
 
     monkeypatch.setattr(_CALLS[what], noting)
     return threads

@@ -129,7 +129,11 @@ def test_outside_jupyter_show_prints_the_summary(capsys):
         recviz.show(nn.Embedding(3, 2))
 
 
-def test_the_chosen_one_of_260_tables_is_live_at_full_detail_while_the_cell_runs(notebook):
+def test_the_chosen_one_of_260_tables_is_live_at_full_detail_while_the_cell_runs(
+    notebook, monkeypatch
+):
+    switches.never_pause(monkeypatch)  # A pause in mid-step would show lookups yet to move a row.
+
     def charted():
         details = (frame["tables"][200].get("detail") for frame in notebook.frames)
         return list({detail["steps"]: detail for detail in details if detail}.values())
@@ -157,6 +161,23 @@ def test_while_the_cell_runs_only_its_thread_reads_weights(notebook, monkeypatch
     notebook.run("while len(frames) < 5: train(1)").raise_error()
     assert set(threads) == {threading.current_thread()}
     assert len({frame["tables"][0]["driftMax"] for frame in notebook.frames}) >= 3
+
+
+def test_a_frame_is_of_one_moment_though_training_resumes_while_it_is_made(notebook, monkeypatch):
+    paused, reading = threading.Event(), threading.Event()
+
+    def dawdle():
+        if paused.is_set() and not reading.is_set():
+            reading.set()
+            time.sleep(0.3)
+
+    notebook.run("tracker.show()")
+    switches.note_calls(monkeypatch, "weights", then=dawdle)
+    notebook.shell.user_ns.update(paused=paused, reading=reading)
+    notebook.run("train(17)\npaused.set()\nassert reading.wait(60)\ntrain(2)").raise_error()
+    details = filter(None, (frame["tables"][0].get("detail") for frame in notebook.frames))
+    seen = [(own["steps"], own["lookups"], *own["hottest"]["drift"]) for own in details]
+    assert {own for own in seen if own[0] >= 17} == {(17, 17, 17), (19, 19, 19)}
 
 
 @pytest.fixture(scope="module")

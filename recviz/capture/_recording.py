@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from threading import Event, get_ident
@@ -43,14 +44,37 @@ class Recording(Recorder):
 
     def summary(self, tables: Collection[int] | None = None) -> Summary:
         """With the summaries of `tables`, or of all, whose weights this thread reads now."""
+        with ExitStack() as held:
+            with self._lock:
+                finish = self._read_now(tables, held)
+            return self._for_users(finish())
+
+    def summary_at_rest(self, version: int) -> Summary | None:
+        """That of all tables, unless training has gone on since `version`."""
+        with ExitStack() as held:
+            with self._lock:
+                if self._state is not None and (self.version != version or not self.may_read):
+                    return None
+                finish = self._read_now(None, held)
+            return self._for_users(finish())
+
+    def _read_now(self, tables: Collection[int] | None, held: ExitStack) -> Callable[[], Summary]:
+        """Under `_lock`, so that steps, counts and weights are those of one moment.
+
+        Training may go on while the result is called. The counts stand still until `held` closes.
+        """
         state = self._state
         if state is None:
-            return self._for_users(self.part().summary)
+            return lambda: self.part().summary
         chosen = state.tables if tables is None else [state.tables[at] for at in tables]
         self._take_stock(state) if chosen else self._check_model(state)
-        with state.counted():
-            summary = self._summary(state, self._read_now(state, chosen), self._clock.steps)
-        return self._for_users(summary)
+        held.enter_context(state.counted())
+        found: Readings = []
+        state.read(chosen, found.extend)
+        state.flush(wait=True)
+        steps = self._clock.steps
+        summaries = (tracked.summary(seen, steps) for tracked, seen in found)
+        return lambda: self._summary(state, tuple(summaries), steps)
 
     def metrics(self) -> dict[str, float]:
         """It reads no weights, and waits for no device."""
@@ -62,14 +86,13 @@ class Recording(Recorder):
             return metrics([tracked.latest() for tracked in state.tables])
 
     def _take_stock(self, state: State) -> None:
-        with self._lock:
-            self._clock.take_stock()
-            if get_ident() == self._trainer:  # Another thread might be in the middle of a load.
-                self._loaded()
-            self._check_model(state)
-            self._reads.collect(wait=True)
-            for remapping in filter(None, (tracked.table.remapping for tracked in state.tables)):
-                remapping.collect(wait=True)
+        self._clock.take_stock()
+        if get_ident() == self._trainer:  # Another thread might be in the middle of a load.
+            self._loaded()
+        self._check_model(state)
+        self._reads.collect(wait=True)
+        for remapping in filter(None, (tracked.table.remapping for tracked in state.tables)):
+            remapping.collect(wait=True)
 
     def ask(self, who: int, tables: Collection[int], arrived: Callable[[], None]) -> None:
         def keep(state: State, found: tuple[TableSummary, ...]) -> None:
@@ -85,12 +108,6 @@ class Recording(Recorder):
         with state.counted(wait=False):
             fresh = state.fresh.pop(who, ())
             return self._for_users(self._summary(state, fresh, self._clock.steps))
-
-    def _read_now(self, state: State, tables: Sequence[TrackedTable]) -> tuple[TableSummary, ...]:
-        found: Readings = []
-        state.read(tables, found.extend)
-        state.flush(wait=True)
-        return tuple(tracked.summary(seen, self._clock.steps) for tracked, seen in found)
 
     def _ask(
         self,
@@ -113,9 +130,11 @@ class Recording(Recorder):
         self._wanted[who] = read
 
     def _serve_in_pause(self) -> None:
-        if self.may_read and (state := self._state):
+        with self._lock:
+            if not (self.may_read and (state := self._state)):
+                return
             self._serve(state)
-            state.flush(wait=True)
+        state.flush(wait=True)
 
     def _summary(self, state: State, tables: tuple[TableSummary, ...], steps: int) -> Summary:
         totals = [(tracked.totals(), tracked.drift_halvings) for tracked in state.tables]
@@ -175,7 +194,8 @@ class Recording(Recorder):
                 raise RuntimeError("The tracker was reset or detached while its rows were read.")
             if self.may_read:
                 with self._lock:
-                    self._run_errands()
+                    if self.may_read:  # A step may have begun during the wait for the lock.
+                        self._run_errands()
 
         return self._errands.in_turns(work, meanwhile)
 
@@ -188,18 +208,16 @@ class Recording(Recorder):
 
     def part(self) -> Record:
         """This rank's part of the run, up to date, with the drift of every row."""
-        with self._lock:
+        with self._lock, ExitStack() as held:
             state = self._state
             if state is None:
                 assert self._final is not None
                 return self._final
-            self._take_stock(state)
-            with state.counted():
-                pairs = zip(state.tables, self._read_now(state, state.tables), strict=True)
-                tables = [tracked.read_all(summary) for tracked, summary in pairs]
-                part = Record.of(self._summary(state, (), self._clock.steps), tables)
-                lines = map(TrackedTable.for_other_ranks, state.tables, part.lines)
-                return replace(part, lines=tuple(lines))
+            pairs = zip(state.tables, self._read_now(None, held)().tables, strict=True)
+            tables = [tracked.read_all(summary) for tracked, summary in pairs]
+            part = Record.of(self._summary(state, (), self._clock.steps), tables)
+            lines = map(TrackedTable.for_other_ranks, state.tables, part.lines)
+            return replace(part, lines=tuple(lines))
 
     def record(self) -> Record:
         part = self.part()

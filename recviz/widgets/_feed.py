@@ -49,6 +49,9 @@ class Live(Source, Protocol):
     def totals(self, who: int) -> Summary:
         """The totals now, with the summaries that have come since the last call."""
 
+    def summary_at_rest(self, version: int) -> Summary | None:
+        """That of all tables, unless training has gone on since `version`."""
+
     def between_steps(self, errand: Callable[[], None]) -> None:
         """Have the training thread call this once."""
 
@@ -165,8 +168,8 @@ class Feed:
             return
         start, version, attached = monotonic(), source.version, source.status == "live"
         try:
-            if resting or not attached:
-                self.outputs.show(source, self._status if attached else "stopped")
+            if (resting or not attached) and (summary := source.summary_at_rest(version)):
+                self.outputs.show(source, summary, self._status if attached else "stopped")
                 self._rested, self._owed, self._cost = version, None, monotonic() - start
                 self._countdown, self._awaited, self._urgent = 0, False, False
             else:

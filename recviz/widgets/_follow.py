@@ -102,7 +102,7 @@ class Follower:
                     self._is_partial = True
                 elif self._shown and (source or (is_due and self._is_partial)):
                     start = thread_time()
-                    widget.draw_all(self._shown, status)
+                    widget.draw_all(self._shown, self._shown.summary(), status)
                     self._cost_of_all, self._is_partial = thread_time() - start, False
                 if is_due:
                     self._repaint()

@@ -27,7 +27,9 @@ class Outputs:
     def __init__(self, source: Source | None, status: str, drill: Drill | None = None) -> None:
         self.widget = DashboardWidget(drill, status)
         self._display_id: str | None = None
-        summary = None if source is None else self.widget.draw_all(source, status)
+        summary = None
+        if source is not None:
+            self.widget.draw_all(source, summary := source.summary(), status)
         self._png, self._pictured = picture(summary) if in_jupyter() else b"", self.widget.frame
 
     def hold(self, frame: bytes, paint: Callable[[], bytes]) -> None:
@@ -44,9 +46,10 @@ class Outputs:
         self._display_id = self._display_id or uuid4().hex
         self._send_picture(update=False)
 
-    def show(self, source: Source, status: str) -> None:
-        """Bring both up to date, with every table."""
-        self.repaint(self.widget.draw_all(source, status))
+    def show(self, source: Source, summary: Summary, status: str) -> None:
+        """Bring both up to date, with a summary of every table."""
+        self.widget.draw_all(source, summary, status)
+        self.repaint(summary)
 
     def repaint(self, summary: Summary) -> None:
         """Bring the picture up to date with the summary that the widget has been given."""

@@ -190,11 +190,9 @@ class DashboardWidget(_Widget):
                 time.sleep(max(0.0, self._sent_at + _GAP - time.monotonic()))
                 send()
 
-    def draw_all(self, source: Source, status: str) -> Summary:
-        """`draw`, with every table's summary as it is now."""
-        summary = source.summary()
+    def draw_all(self, source: Source, summary: Summary, status: str) -> None:
+        """`draw`, with the charts of the busiest tables too. The summary must have every table."""
         self.draw(source, summary, status, busiest_first(summary)[:_MOST_OTHERS])
-        return summary
 
     def draw_again(self) -> None:
         if source := self.drill.source():
