@@ -43,6 +43,8 @@ def _match(wanted: Sequence[str], found: Sequence[str]) -> dict[str, str]:
 
 
 def _columns(wanted: Sequence[str], found: Sequence[str], where: str) -> dict[str, str]:
+    if odd := [name for name in wanted if name.startswith("^") and name.endswith("$")]:
+        raise ValueError(f"polars takes the name {listing(odd)} for a pattern. Rename the column.")
     matches = _match(wanted, found)
     if missing := [name for name in wanted if name not in matches]:
         shown = ", ".join(repr(clipped(name, 40)) for name in found[:60]) + "…" * (len(found) > 60)
