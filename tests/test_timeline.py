@@ -118,7 +118,7 @@ def test_divergence_is_the_share_of_lookups_that_moved(moved):
     assert moved - 0.12 <= divergence[40] <= moved + 0.05
 
 
-@pytest.mark.parametrize("at", [23, 121, 192])
+@pytest.mark.parametrize("at", [4, 9, 23, 121, 192])
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -140,6 +140,16 @@ def test_a_fault_is_named_and_dated(fault, words, at):
     assert abs(found["step"] - at) <= 1 and words in found["message"]
     assert f"step {found['step']}" in found["message"]
     assert [shape.x0 for shape in run.plot.timeline().layout.shapes] == [found["step"]] * 6
+
+
+def test_a_warning_stays_while_the_run_grows_forty_times_as_long():
+    model, random, found = nn.Embedding(20_000, 2), np.random.default_rng(0), []
+    with recviz.track(model) as tracker:
+        for step in range(1, 2001):
+            model(torch.from_numpy(skewed(random, 256) + 10_000 * (step > 50)))
+            if step in (60, 125, 250, 500, 1000, 2000):
+                found += shifts(tracker.snapshot())["step"].to_list()
+    assert found == pytest.approx([50] * 6, abs=1)
 
 
 def test_a_feature_that_stops_is_warned_of_once():
@@ -180,6 +190,8 @@ HABITS = {
         r.random(256) < 0.4 * (200 <= step < 212), 6000 + skewed(r, 256), skewed(r, 256)
     ),
     "growing batches": lambda r, step: skewed(r, 64 << step // 100),
+    "histories that fill": lambda r, step: skewed(r, (64, min(1 + step, 20))),
+    "padding that gives way": lambda r, step: skewed(r, 256) * (r.random(256) < step / 24),
 }
 
 
@@ -188,6 +200,10 @@ HABITS = {
 def test_what_real_logs_do_is_no_fault(habit, seed):
     random = np.random.default_rng(seed)
     assert shifts(tracked(lambda step: HABITS[habit](random, step), 400)).is_empty()
+
+
+def test_a_made_up_first_batch_is_no_fault():
+    assert shifts(tracked(lambda step: torch.randint(5000, (256,)) * (step > 0), 40)).is_empty()
 
 
 def test_evaluation_is_no_fault_unless_it_is_all_that_runs():
@@ -243,9 +259,9 @@ def year():
     return pl.concat(data.train.batches(1 << 20)).select(grocery.FEATURES), data.rows
 
 
-def profiled(lines, **options):
+def profiled(lines, batch_size=4096, **options):
     tables = {name: "product" if name == "history" else name for name in lines.columns}
-    return recviz.profile(lines, tables, batch_size=4096, progress=False, **options)
+    return recviz.profile(lines, tables, batch_size=batch_size, progress=False, **options)
 
 
 def test_the_grocery_year_has_no_shift_at_any_time_in_order_shuffled_or_repeated(year):
@@ -253,7 +269,10 @@ def test_the_grocery_year_has_no_shift_at_any_time_in_order_shuffled_or_repeated
     logs = [lines, lines.sample(fraction=1, shuffle=True, seed=0), pl.concat([lines[::4]] * 3)]
     logs += [pl.concat([lines[: 4096 * 12]] * 3)]
     logs += [lines[: 4096 * steps] for steps in (5, 9, 14, 22, 40, 70, 150)]
-    assert [shifts(profiled(log))["message"].to_list() for log in logs] == [[]] * len(logs)
+    runs = list(map(profiled, logs))
+    # Negatives are drawn from the day's products, and in a run of a few days each midnight shows.
+    runs += [profiled(lines[:33_000], 256), profiled(lines[759_000:800_000], 1024)]
+    assert [shifts(run)["message"].to_list() for run in runs] == [[]] * len(runs)
 
 
 def rekeyed(name, rows):
@@ -270,6 +289,7 @@ def test_faults_in_the_grocery_year_are_found_in_their_feature(year, shuffled):
     lines = lines.sample(fraction=1, shuffle=True, seed=0) if shuffled else lines
     faults = [
         {
+            "store": (13, rekeyed("store", rows["store"])),
             "household": (170, rekeyed("household", rows["household"])),
             "history": (99, pl.col("history").list.tail(16)),
             "product": (250, rekeyed("product", rows["product"])),
@@ -291,5 +311,5 @@ def test_faults_in_the_grocery_year_are_found_in_their_feature(year, shuffled):
         for line in found:
             assert abs(line["step"] - planted[line["feature"]][0]) <= 4
             assert ("swapped" in line["message"]) == (
-                "store" in planted and line["feature"] != "product"
+                "history" not in planted and line["feature"] != "product"
             )

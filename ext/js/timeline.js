@@ -23,7 +23,7 @@ export function createTimelinePanel(change) {
     }
     if (picker.value !== own.name) picker.value = own.name;
     const remarks = [
-      `A window is ${counted(own.x[1], "step")}.`,
+      `A window is ${counted(own.x[1], "step")}. A change in the first few may get no warning.`,
       "Divergence is the share of its lookups that surely went to other rows than before.",
       own.evaluated && "It leaves out evaluation.",
       own.charts.shares[0].meta[0] && "≈ That and the shares of lookups come from a sample.",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recviz.count._timeline import WINDOWS
 from recviz.run._divergence import GROUPINGS, Cells
 from recviz.run._timeline import Course, ratio
 
@@ -16,7 +17,10 @@ _RECENT, _LEAST_RECENT = 8, 3
 # For each signal: the least change that counts, and one so gross that a single window proves it.
 # Lengths are compared as logarithms. Ids that drift smoothly cross from range to range in jumps.
 _BARS = {"ids": (0.2, 0.6), "ranges": (0.5, 0.7), "length": (0.25, 1.0), "empty": (0.2, 0.6)}
-_LEAST_BAGS, _MOST_SHIFTS = 32, 3
+_LEAST_BAGS, _MOST_SHIFTS, _MOST_JUMPS = 32, 3, 2
+# So many windows have too little before them, and are judged against those that follow. A run's
+# first few steps are not judged at all, since they are often trials with made-up batches.
+_OPENING = _LEAST_RECENT + 1
 
 
 class Change(NamedTuple):
@@ -61,7 +65,7 @@ def _change(
     moves = (np.sort(np.abs(np.diff(own))) for own in (earlier, values[~np.isnan(values)]))
     level = recent[len(recent) // 2]
     usual = max(recent[-1] - level, level - recent[0], *(own[len(own) * 3 // 4] for own in moves))
-    bar = max(least, usual * (2 + 8 / len(recent)))
+    bar, rises = max(least, usual * (2 + 8 / len(recent))), values[2:] - values[:-2]
     if later is not None:
         if not (values[start : start + 2] - level >= bar / 2).any():
             return None
@@ -77,6 +81,9 @@ def _change(
     end = first + int(np.append(deviation[first:] < size / 2, True).argmax())
     length = end - first + (first > start and deviation[start] >= size / 2)
     if size < max(gross, 2 * bar) and length < (2 if end == len(values) else 4):
+        return None
+    # Ids that are renewed each day never go back, but they jump again and again.
+    if later is not None and size < gross and len(_spells(rises >= 0.4 * size)) > _MOST_JUMPS:
         return None
     # What it has done before for about as long, or does again, is a habit: a weekend, an epoch.
     alike = deviation >= 0.4 * size
@@ -138,9 +145,17 @@ class _Search:
         low, high = edges[windows[at]], edges[windows[at] + 1]
         return round(high - shares[at - change.start] * (high - low))
 
-    def first(self) -> Shift | None:
+    def is_calm_at_first(self) -> bool:
+        return all(
+            (np.fmax.reduce if name in GROUPINGS else np.ptp)(own[: _OPENING + 1])
+            < _BARS[name][0] / 2
+            for name, own in self._signals.items()
+        )
+
+    def first(self, among_last: int = WINDOWS) -> Shift | None:
         windows = self._windows
-        for start in range(_LEAST_RECENT, len(windows) if self._signals else 0):
+        least = max(_LEAST_RECENT, len(windows) - among_last)
+        for start in range(least, len(windows) if self._signals else 0):
             if not (changes := self._changes_at(start)):
                 continue
             changes += self._changes_at(start + 1) if start + 1 < len(windows) else []
@@ -163,11 +178,34 @@ class _Search:
         return None
 
 
+def _was_steady(course: Course, step: int, change: float) -> bool:
+    """Whether the ids before `step` moved far less than by `change`."""
+    ids = course.sample["id"][course.sample["step"] < step]
+    halves = Cells(ids, 2 * np.arange(len(ids)) // max(len(ids), 1), 2).from_all_earlier()
+    return bool(np.fmax(*halves[:, 1]) < change / (2 + 8 / _LEAST_RECENT))
+
+
+def _early_shift(course: Course) -> Shift | None:
+    """One in the first windows. Bags that fill and ids that settle are a warm-up."""
+    found = _Search(course.backwards(), 0).first(among_last=_OPENING + 1)
+    if found is None or found.until or (step := int(course.edges[-1]) - found.step) < _OPENING:
+        return None
+    values = {}
+    for signal, (after, before) in found.values.items():
+        if signal == "ids" and _was_steady(course, step, before):
+            values[signal] = after, before
+        elif {"length": after < before, "empty": after > before}.get(signal):
+            values[signal] = before, after
+    last = len(course.edges) - 2
+    return Shift(step, None, values, last - found.before, last - found.window) if values else None
+
+
 def shifts(course: Course) -> Iterator[Shift]:
-    begin = 0
+    search = _Search(course, 0)
+    shift = (None if search.is_calm_at_first() else _early_shift(course)) or search.first()
     for _ in range(_MOST_SHIFTS):
-        if (shift := _Search(course, begin).first()) is None:
+        if shift is None:
             return
         yield shift
         over = int(np.searchsorted(course.edges, shift.until or 0))
-        begin = max(shift.window, over) + 1
+        shift = _Search(course, max(shift.window, over) + 1).first()

@@ -42,6 +42,17 @@ class Course:
     # By each of the cells' groupings.
     divergence: np.ndarray
 
+    def backwards(self) -> Course:
+        """As if the run had gone from its last step to its first."""
+        steps, count, sample = self.edges[-1], len(self.edges) - 1, self.sample[::-1].copy()
+        sample["step"], windows = steps - 1 - sample["step"], count - 1 - self.windows[::-1]
+        sums, cells = (
+            {k: v[::-1] for k, v in self.sums.items()},
+            Cells(sample["id"], windows, count),
+        )
+        edges = steps - self.edges[::-1]
+        return Course(edges, sums, sample, windows, cells, cells.from_all_earlier())
+
 
 @dataclass(frozen=True)
 class FeatureTimeline:
