@@ -261,6 +261,7 @@ def test_frames_that_hold_no_ids_are_refused(tmp_path):
         (pl.DataFrame({"a": [1.5]}), "a", ValueError, "holds 1.5"),
         (pl.DataFrame({"a": [2.0**60]}), "a", ValueError, "cannot be an exact id"),
         (pd.DataFrame({"a": [1, "b"]}), "a", ValueError, "mixes kinds"),
+        (pl.DataFrame({"^a.*$": [1], "ab": [2]}), "^a.*$", ValueError, "for a pattern"),
         ({"a": [1]}, "a", TypeError, "not a dict"),
         (tmp_path / "none.csv", "a", FileNotFoundError, "none.csv does not exist"),
     ]:
