@@ -115,7 +115,7 @@ export function createAccessPanel(change) {
     const steps = choice?.step ?? [0, table.detail.steps - 1];
     const placed = (rows) => rows.map((edge) => converted(edge, trace.y, places));
     const marked = choice?.[key] ? outline(edges(steps), placed(edges(choice[key]))).shapes : [];
-    const shapes = [...(grid.layout?.shapes ?? []), ...marked, ...stepMark(step)];
+    const shapes = [...(grid.layout?.shapes ?? []), ...marked, ...stepMark(step, table.detail.steps)];
     const layout = { xaxis, yaxis: grid.layout?.yaxis ?? yaxis, shapes };
     const look = order === "field" ? "row" : order;
     await chart.draw(Plotly, look, `${table.index} ${order}`, [{ ...trace, y: places }], layout);

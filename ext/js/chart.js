@@ -55,9 +55,11 @@ export function outline(x, y) {
 }
 
 /** The shapes that mark the step that a finding names, if it names one. */
-export function stepMark(step, labelled = true) {
+export function stepMark(step, steps, labelled = true) {
   if (step == null) return [];
-  const label = { text: `step ${whole(step)} `, textposition: "end", textangle: 0, xanchor: "right", yanchor: "top" };
+  // The label goes on the side that has room for it.
+  const xanchor = step < steps / 2 ? "left" : "right";
+  const label = { text: ` step ${whole(step)} `, textposition: "end", textangle: 0, xanchor, yanchor: "top" };
   const line = { color: "#ff4f9a", width: 2, dash: "dash" };
   const font = { color: line.color };
   const shape = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };

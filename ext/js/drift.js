@@ -57,8 +57,8 @@ export function createDriftPanel(change) {
     );
     scatter.remark(!reason && `A uniform sample of ${counted(detail.sample.row.length, "row")}.`);
     if (reason) return charts.forEach((chart) => chart.say(reason));
-    const xaxis = stepAxis(frame, detail.steps);
-    await charts[0].draw(Plotly, "bands", table.index, detail.bands, { xaxis, shapes: stepMark(step) });
+    const overTime = { xaxis: stepAxis(frame, detail.steps), shapes: stepMark(step, detail.steps) };
+    await charts[0].draw(Plotly, "bands", table.index, detail.bands, overTime);
     const extremes = [...records(detail.hottest), ...records(detail.moved)];
     const points = [records(detail.sample), extremes].map(pointTrace);
     const marked = choice?.drift && outline(choice.lookups, choice.drift);

@@ -41,9 +41,10 @@ export function createHealthPanel() {
       const reason = absence(frame, table) || "This table's health was not measured.";
       return charts.forEach((chart) => chart.say(reason));
     }
+    const { steps } = table.detail;
     for (const [at, name] of names.entries()) {
       const { data, yaxis } = health.charts[name];
-      const overTime = { xaxis: stepAxis(frame, table.detail.steps), shapes: stepMark(step, false) };
+      const overTime = { xaxis: stepAxis(frame, steps), shapes: stepMark(step, steps, false) };
       const layout = { yaxis, showlegend: false, ...(name === "spectrum" ? {} : overTime) };
       if (data.some(({ y }) => y.some((value) => value != null))) {
         await charts[at].draw(Plotly, name, `${table.index} ${yaxis.type}`, data, layout);

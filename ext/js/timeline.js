@@ -31,7 +31,7 @@ export function createTimelinePanel(change) {
     setText(print, remarks.filter(Boolean).join(" "));
     for (const [at, name] of names.entries()) {
       const traces = own.charts[name].map((trace) => ({ ...trace, x: own.x }));
-      const shapes = own.shifts.flatMap((step) => stepMark(step, !at));
+      const shapes = own.shifts.flatMap((step) => stepMark(step, own.x.at(-1), !at));
       const layout = { xaxis: stepAxis(frame, own.x.at(-1)), shapes };
       await charts[at].draw(Plotly, name, `${table.index} ${own.name}`, traces, layout);
     }
