@@ -27,9 +27,9 @@ from recviz.model._passes import Passes
 from recviz.model._tensors import as_array
 from recviz.model._transfer import Transfer, follow
 
-# The worker looks again at calls that wait for their backward pass once they have waited twice as
-# long, within these seconds.
-_SOONEST, _LATEST = 0.02, 0.25
+# Seconds until the worker looks again at calls that wait for their backward pass. With longer
+# rests, a checkpoint often finds them uncounted, and training has to wait.
+_RETRY = 0.02
 # Copying this many rows takes about as long as a step can be expected to wait.
 _MANY_ROWS = 250_000
 # Seconds for which the worker does what can wait, before it lets a frame or a step have the counts.
@@ -108,7 +108,7 @@ class State:
         self._buffer = IdBuffer(budget.buffer_bytes)
         # In `appended` ids: how far counting has come, and when the worker is next woken.
         self._counted, self._wake_at = 0, self._buffer.hand_over
-        self._on_device, self._handed_over = 0, monotonic()
+        self._on_device = 0
         self.worker = Repeater("counter", self._work)
         # While the worker is busy with every row, readings make do with these rows.
         self._stand_in: dict[TrackedTable, Choice] | None = None
@@ -143,7 +143,7 @@ class State:
         if starts:
             self._keep_starts(starts, call)
         if buffer.appended >= self._wake_at:
-            self._wake_at, self._handed_over = buffer.appended + buffer.hand_over, monotonic()
+            self._wake_at = buffer.appended + buffer.hand_over
             buffer.seal()
             if buffer.appended - self._counted > buffer.limit:
                 with bookkeeping(), self.counting:
@@ -241,10 +241,8 @@ class State:
                 self._starts.tend(tracked.starts)
                 if monotonic() > deadline:
                     return 0.001
-            if is_held:
-                return min(max(monotonic() - self._handed_over, _SOONEST), _LATEST)
             # Waiting for the device here would make a checkpoint wait for it too.
-            return 0.001 if self._buffer.queue else None
+            return _RETRY if is_held else 0.001 if self._buffer.queue else None
 
     def flush(self, wait: bool) -> None:
         with self.counted(wait):
