@@ -34,9 +34,6 @@ _RETRY = 0.02
 _MANY_ROWS = 250_000
 # Seconds for which the worker does what can wait, before it lets a frame or a step have the counts.
 _SLICE = 0.01
-# When memory fills, one table after another needs the counts within a step, and each would wait for
-# a slice. So for this many seconds after one has, the worker leaves what can wait.
-_HOLD_OFF = 0.05
 _NO_ROWS = np.zeros(0, np.int64)
 
 Readings = list[tuple[TrackedTable, Seen]]
@@ -63,7 +60,7 @@ class State:
         clock: Passes,
     ) -> None:
         self.notes, self._clock = Notes(), clock
-        self.counting, self._hold_off_until = threading.RLock(), 0.0
+        self.counting = threading.RLock()
         tables, self.rank = found.tables, world()
         budget = Budget(memory, tables, sum(map(len, watched.values())))
         copied = budget.plan_copies({table: stored_bytes(table) for table in tables})
@@ -168,7 +165,7 @@ class State:
         for position, own in starts:
             if own.needs_ids:
                 some = None if ids is None else ids[edges[position] : edges[position + 1]]
-                self._starts.before_lookup(own, some, self._counted_for_starts)
+                self._starts.before_lookup(own, some, self.counted)
         starts[:] = [(position, own) for position, own in starts if own.needs_ids]
 
     def read(
@@ -235,17 +232,9 @@ class State:
             self._flush(wait)
             yield
 
-    @contextmanager
-    def _counted_for_starts(self) -> Iterator[None]:
-        with self.counted():
-            yield
-            self._hold_off_until = monotonic() + _HOLD_OFF
-
     def _work(self) -> float | None:
         with self.counting:
             is_held = self._flush(wait=False)
-            if monotonic() < self._hold_off_until:
-                return _RETRY
             deadline = monotonic() + _SLICE
             for tracked in self.tables:
                 tracked.settle()
