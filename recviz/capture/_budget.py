@@ -38,8 +38,8 @@ class Budget:
         self.most_pairs = min(max(limit // 64 // 50 // len(tables), 1024), 1 << 17)
         # For counts and starting values. The eighth left out is for the buffer and the samples.
         fixed = (_FIXED_BYTES + 24 * sample_size(limit, len(tables))) * len(tables)
-        # Health keeps the values of two checkpoints' rows.
-        fixed += sum((8 * t.dim + 16) * min(self._sampled(t) + HEAVY, t.held) for t in tables)
+        # Health keeps the values of two checkpoints' rows, while a third's wait to be measured.
+        fixed += sum((12 * t.dim + 24) * min(self._sampled(t) + HEAVY, t.held) for t in tables)
         fixed += _WATCH_BYTES * watched
         self.room = max(limit - limit // 8 - fixed, limit // 2)
 

@@ -95,6 +95,6 @@ class Starts:
         own.size_when_tended = first.store.size
 
     def give_way(self) -> None:
-        """For whoever has the counter, when the counts have grown."""
+        """For whoever has the counter, after counting."""
         while self._excess() > 0 and self._thin(self.tables):
             pass

@@ -308,7 +308,6 @@ class State:
         for source in set(batches.with_ids_left_over()):
             if source.may_read_past_offsets:
                 self.lose(source.tables, Unseen("torch may look up the ids after the last offset"))
-        before = self._counter.nbytes
         pieces, columns = batches.pieces()
         for at in np.flatnonzero(self._with_fields[pieces[:, 0]]).tolist():
             index, start, stop, _, _, padding, scored = pieces[at].tolist()
@@ -318,8 +317,8 @@ class State:
                 self._with_fields[index] = not fields.is_over
         self._counter.count(batches.ids, pieces)
         self._routing.features.describe(batches)
-        if self._counter.nbytes > before:
-            self._starts.give_way()
+        # Even if the counts are no larger: hooks may have taken room while they were thinned.
+        self._starts.give_way()
 
     def features(self) -> tuple[FeatureSummary, ...]:
         return self._routing.summaries(self.rank[0])
