@@ -46,8 +46,8 @@ class Model(nn.Module):
             table(ids).requires_grad_() for table, ids in zip(self.tables, batch, strict=True)
         ]
         self.top(torch.cat(pooled, dim=1)).square().mean().backward()
-        for table, ids, own in zip(self.tables, batch, pooled, strict=True):
-            steps = own.grad[:, None].expand(-1, BAG, -1).flatten(0, 1)
+        for table, ids, is_pooled in zip(self.tables, batch, pooled, strict=True):
+            steps = is_pooled.grad[:, None].expand(-1, BAG, -1).flatten(0, 1)
             table.weight.index_add_(0, ids.flatten(), steps, alpha=-1e-3)
 
 

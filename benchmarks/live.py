@@ -3,7 +3,7 @@
 python benchmarks/live.py [dlrm] [plain] [many] [--no-compiler] [--one-core] [--log]
 
 The dashboard is the real one, in an IPython shell whose messages are timed and not sent. It is
-told, as JupyterLab would tell it, that a view shows the first table.
+told, as JupyterLab would tell it, that a view shows the first table's first tab.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def dashboard(model: Any, **options: Any) -> Iterator[View]:
         with recviz.track(model, **options) as tracker:
             view.widget = tracker.show().widget
             view.widget.has_subshell = True
-            view.say(look=0)
+            view.say(look=0, tab="access")
             yield view
         shell.events.trigger("post_run_cell", None)
 
@@ -104,13 +104,13 @@ def alone(job: Any, steps: int, log_dir: str | None) -> None:
         start, _ = time.perf_counter(), meter.take()
         for batch in islice(batches, steps):
             seconds.append(timed(job, batch))
-            own, others = meter.take_apart()
-            inside.append(own)
+            sent, others = meter.take_apart()
+            inside.append(sent)
             elsewhere += others - usual
         end = time.perf_counter()
     parts = [(at, list(headers(frame))) for at, frame in view.frames]
-    totals = [(at, sum(table["lookups"] for table in own[0]["tables"])) for at, own in parts]
-    charts = [(at, own[1]["lookups"] if own[1:] else 0) for at, own in parts]
+    totals = [(at, sum(table["lookups"] for table in sent[0]["tables"])) for at, sent in parts]
+    charts = [(at, sent[1]["lookups"] if sent[1:] else 0) for at, sent in parts]
     print(
         f"  alone, for {end - start:.0f} s: a step takes {median(seconds) * 1e3:.0f} ms, at most "
         f"{max(seconds) * 1e3:.0f}; hooks "
@@ -158,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--no-compiler", action="store_true", help="count in numpy")
-    parser.add_argument("--one-core", action="store_true", help="leave no core for the worker")
+    parser.add_argument("--one-core", action="store_true", help="leave no core for counting")
     parser.add_argument("--no-twin", action="store_true", help="skip the untracked twin")
     parser.add_argument("--log", action="store_true", help="write a log too, when alone")
     arguments = parser.parse_args()

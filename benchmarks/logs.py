@@ -17,56 +17,47 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from common import BATCH, ROWS, TABLES, Zipf, machine
 from IPython.core.interactiveshell import InteractiveShell
 from scale import Tables, feed
 
 import recviz
-from recviz.capture import _budget, _routing, _state
-from recviz.count._summary import heat_shift
-from recviz.run._record import Record
-from recviz.run._store import _logs
-from recviz.widgets import _follow
+from recviz.count._records import Heat
+from recviz.count._summary import Summary, TableSummary
+from recviz.store import _logs
+from recviz.tracker import _tracker
+from recviz.view import _dashboard, _sources
 
 PROGRESS = {"reached": 0, "pace": 1e6, "paused": False, "interval": 3600}
 
 
-def placed(table: Any, lines: Any, rank: int, ranks: int, replicated: bool) -> tuple[Any, Any]:
+def placed(table: TableSummary, rank: int, ranks: int, replicated: bool) -> TableSummary:
     first, rows = (0, table.rows) if replicated else (rank * table.rows, ranks * table.rows)
-    heat = np.zeros((len(table.heat), ((rows - 1) >> heat_shift(rows)) + 1), np.int64)
-    bands = (np.arange(table.heat.shape[1]) << heat_shift(table.rows)) + first >> heat_shift(rows)
-    np.add.at(heat.T, bands, table.heat.T)
-    names = "lookup_sample", "reuse_trace", "row_history", "vectors", "lines"
-    moved = {name: getattr(table, name) for name in names}
-    table = replace(
+    names = "heat", "lookup_sample", "reuse_trace", "row_history", "row_values", "row_stats"
+    groups = {name: getattr(table, name) for name in names}
+    moved = {name: replace(records, row=records.row + first) for name, records in groups.items()}
+    moved["heat"] = Heat.of_grid(moved["heat"].grid(table.steps, rows), table.steps, rows)
+    checks = table.weight_checks
+    return replace(
         table,
         rows=rows,
         replicated=replicated,
         shards=(replace(table.shards[0], rank=rank, first_row=first),),
-        heat=heat,
-        signs=table.signs if replicated else replace(table.signs, replica_values=()),
-        **{name: replace(arrays, row=arrays.row + first) for name, arrays in moved.items()},
+        weight_checks=checks if replicated else replace(checks, replica_values=()),
+        **moved,
     )
-    return table, replace(lines, row=lines.row + first)
 
 
-def as_rank(part: Record, rank: int, ranks: int, replicated: bool) -> Record:
-    """A process's own record, as one of a job's ranks would have it."""
-    pairs = zip(part.summary.tables, part.lines, strict=True)
-    tables, lines = zip(*(placed(*pair, rank, ranks, replicated) for pair in pairs), strict=True)
-    summary = replace(
-        part.summary,
-        totals=tables,
-        tables=tables,
-        features=tuple(replace(feature, rank=rank) for feature in part.summary.features),
-        ranks=(replace(part.summary.ranks[0], rank=rank),),
+def as_rank(part: Summary, rank: int, ranks: int, replicated: bool) -> Summary:
+    """One process's part, as one of a job's ranks would have it."""
+    return replace(
+        part.with_tables(placed(table, rank, ranks, replicated) for table in part.tables),
+        features=tuple(replace(feature, rank=rank) for feature in part.features),
+        ranks=(replace(part.ranks[0], rank=rank),),
     )
-    return Record(summary, lines)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -78,21 +69,16 @@ def timed(work: Callable[[], object]) -> float:
 def simulate(folder: Path, ranks: int, replicated: bool, with_rows: bool) -> list[_logs.PartWriter]:
     rows = ROWS // (10 if replicated else ranks)
     model, source = Tables(TABLES, rows), Zipf(TABLES, rows, BATCH // 32 if replicated else 256)
-    with (
-        mock.patch.object(_budget, "world", lambda: (0, ranks)),
-        mock.patch.object(_state, "world", lambda: (0, ranks)),
-        mock.patch.object(_routing, "world", lambda: (0, ranks)),
-        recviz.track(model) as tracker,
-    ):
+    with mock.patch.object(_tracker, "world", lambda: (0, ranks)), recviz.track(model) as tracker:
         feed(model, tracker, (source.batch() for _ in range(100)))
-        part = tracker._recording.part()
+        part = tracker._live.part()
     attempt, progress = folder / _logs.new_attempt(folder), {**PROGRESS, "stepped": time.time()}
     writers = [_logs.PartWriter(attempt, rank, ranks) for rank in range(ranks)]
     for rank, writer in enumerate(writers):
-        own = as_rank(part, rank, ranks, replicated)
-        one = Record(replace(own.summary, tables=own.summary.tables[:1]), own.lines[:1])
-        writer.write_rows(own if with_rows else one, progress)
-        writer.write_summary(own, progress)
+        placed_part = as_rank(part, rank, ranks, replicated)
+        one = placed_part.with_tables(placed_part.tables[:1])
+        writer.write_rows(placed_part if with_rows else one, progress)
+        writer.write_summary(placed_part, progress)
     return writers
 
 
@@ -103,16 +89,16 @@ def measure(folder: Path, ranks: int, replicated: bool, with_rows: bool) -> None
         for names in ("*.parquet", "*.bin")
     )
     opening = timed(lambda: recviz.load(folder).tables())
-    with redirect_stdout(io.StringIO()), mock.patch.object(_follow, "_SOON", 1e6):
+    with redirect_stdout(io.StringIO()), mock.patch.object(_sources, "_SOON", 1e6):
         first = timed(lambda: recviz.show(folder))
-        follower, refreshes = _follow._followers[folder], []
+        following, refreshes = _dashboard.followed[folder], []
         for _ in range(5):
             for writer in writers:
                 writer.write_again({**PROGRESS, "stepped": time.time()})
-            follower._painted = time.monotonic()
-            refreshes.append(timed(follower.look))
-        assert not follower.outputs.widget.message, follower.outputs.widget.message
-        follower.stop()
+            following.source._whole_at = time.monotonic()
+            refreshes.append(timed(following.refresh))
+        assert not following.widget.message, following.widget.message
+        following.stop()
     print(
         f"{ranks:,} ranks, {TABLES} {'replicated' if replicated else 'row-wise'} tables, "
         f"{summaries:.0f} MB of summaries: tables() {opening:.2f} s, the first frame "
@@ -121,7 +107,7 @@ def measure(folder: Path, ranks: int, replicated: bool, with_rows: bool) -> None
     if with_rows:
         run = recviz.load(folder)
         one_table = timed(lambda: run.rows(run.tables()["table"][0]))
-        peer = timed(run._record.whole)
+        peer = timed(run._stored.whole)
         print(
             f"  {rows:.0f} MB of rows: one table's take {one_table:.1f} s and all {peer:.1f} s, "
             f"{peer / opening:.0f}× as long as tables()"

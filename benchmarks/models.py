@@ -86,7 +86,9 @@ class Fields(nn.Module):
         self.top = nn.Sequential(nn.Linear(16 * tables, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, ids: list[Tensor]) -> Tensor:
-        return self.top(torch.cat([t(own) for t, own in zip(self.tables, ids, strict=True)], 1))
+        return self.top(
+            torch.cat([t(table_ids) for t, table_ids in zip(self.tables, ids, strict=True)], 1)
+        )
 
 
 class Plain:
@@ -99,7 +101,7 @@ class Plain:
     def batches(self) -> Iterator[Any]:
         source = Zipf(*self._shape)
         while True:
-            yield [own[:BATCH] for own in source.batch()[0]]
+            yield [table_ids[:BATCH] for table_ids in source.batch()[0]]
 
     def step(self, batch: Any) -> None:
         (self.model(batch) - 1).square().mean().backward()

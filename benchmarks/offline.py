@@ -60,7 +60,9 @@ def _write_log(folder: Path, lines: int) -> None:
         columns[name] = random.permutation(size)[ranks]
     for at in range(lines // _FILE_LINES):
         start = random.integers(_FILE_LINES)
-        frame = pl.DataFrame({name: own[start:][:_FILE_LINES] for name, own in columns.items()})
+        frame = pl.DataFrame(
+            {name: column[start:][:_FILE_LINES] for name, column in columns.items()}
+        )
         frame = frame.with_columns(wide=pl.col("item").hash(), name=pl.format("sku-{}", "item"))
         frame.write_parquet(folder / f"{at:03}.parquet")
 

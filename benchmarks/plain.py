@@ -61,9 +61,9 @@ def logging(device: str, tables: int = 26) -> None:
         for ids in torch.randint(0, 100_000, (500, 2048), device=device):
             deque((table(ids) for table in model), maxlen=0)
             tracker.step()
-            for own in seconds.values():
-                own.append(clock(tracker.metrics, device))
-    counting, alone = (median(own) * 1e3 for own in seconds.values())
+            for times in seconds.values():
+                times.append(clock(tracker.metrics, device))
+    counting, alone = (median(times) * 1e3 for times in seconds.values())
     print(
         f"metrics() of {tables} tables: {alone:.1f} ms, and {counting:.1f} ms with the counting of "
         "the step's 2,048 ids each"

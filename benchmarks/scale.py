@@ -31,9 +31,11 @@ class Tables(nn.ModuleList):
         super().__init__(nn.EmbeddingBag.from_pretrained(weight, mode="sum") for _ in range(tables))
 
     def forward(self, ids: list[torch.Tensor], lengths: torch.Tensor) -> None:
-        for table, own, offsets in zip(self, ids, lengths.cumsum(dim=1) - lengths, strict=True):
+        for table, table_ids, offsets in zip(
+            self, ids, lengths.cumsum(dim=1) - lengths, strict=True
+        ):
             for hook in table._forward_pre_hooks.values():
-                hook(table, (own, offsets), {})
+                hook(table, (table_ids, offsets), {})
 
 
 def feed(model: nn.Module, tracker: recviz.Tracker, batches: Iterable[Any]) -> tuple[float, int]:
@@ -43,7 +45,7 @@ def feed(model: nn.Module, tracker: recviz.Tracker, batches: Iterable[Any]) -> t
         for batch in batches:
             model(*batch)
             ids += sum(map(len, batch[0]))
-        meter.wrap(tracker._recording.summary)([])  # Counts whatever still waits.
+        tracker._live.totals()  # Counts whatever still waits.
     return meter.take(), ids
 
 
@@ -126,14 +128,14 @@ def threads() -> None:
             mock.patch.object(_counter, "spare_cores", lambda cores=cores: cores),
             recviz.track(model) as tracker,
         ):
-            state = tracker._recording._state
-            state._buffer.expect(5_000_000)  # As a GPU's calls would.
-            state.worker.stop()
+            owner = tracker._capture.owner
+            owner.limit = 1 << 30  # As a GPU's calls would raise it.
+            owner._thread.stop()  # Whoever asks then does the counting.
             for batch in batches * 5:
                 model(*batch)
-                seconds.append(timed(lambda state=state: state.flush(wait=True)))
+                seconds.append(timed(tracker._live.totals))
         rate = sum(map(len, batches[0][0])) / median(seconds[len(batches) :]) / 1e6
-        print(f"the worker, on {cores} thread(s): {rate:.0f} million ids a second")
+        print(f"counting, on {cores} thread(s): {rate:.0f} million ids a second")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,74 @@
-"""The magic's command line, whose words may be Python expressions."""
+"""What the words on the magic's line mean: options, Python expressions, or a path."""
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from keyword import iskeyword
+from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.utils.text import DollarFormatter
+
+from recviz.store._logs import locate
+
+# IPython's $name or {name}, or a slash before any bracket. A word with quotes is Python.
+_PATH = re.compile(r"""(?:[$~{]|[^"'(\[]*/)[^"']*|\.\.?""")
+
+
+def _literal(word: str, namespace: dict[str, Any]) -> str | None:
+    """The path that `word` spells, if it can only be one."""
+    if not _PATH.fullmatch(word):
+        return None
+    try:
+        return word if os.path.exists(word) else DollarFormatter().vformat(word, [], namespace)
+    except Exception as error:
+        raise UsageError(
+            f"%recviz could not fill in `{word}` ({type(error).__name__}: {error}). "
+            "Define its variables first, or put the path in quotes."
+        ) from error
+
+
+def _holds_a_run(word: str) -> bool:
+    """Or is empty. Any other folder may be the user's package of the same name as their model."""
+    with suppress(OSError, ValueError):
+        return not os.listdir(word) or bool(locate(Path(word)))
+    return False
+
+
+def source(word: str, namespace: dict[str, Any]) -> object:
+    """What `word` names. A bare name is a path only if a run is there, so that typos fail."""
+    if path := _literal(word, namespace):
+        return path
+    try:
+        return evaluate(word, namespace, f" To wait for a job's log there, write `./{word}`.")
+    except UsageError:
+        if _holds_a_run(word):
+            return Path(word)
+        raise
+
+
+def directory(word: str, namespace: dict[str, Any]) -> str | os.PathLike[str]:
+    """A path, which `word` spells or evaluates to."""
+    if path := _literal(word, namespace):
+        return path
+    plain = re.fullmatch(r"[\w.-]+", word)
+    try:
+        value = evaluate(word, namespace)
+    except UsageError:
+        if not plain:
+            raise
+        return word
+    return word if plain and not isinstance(value, (str, os.PathLike)) else value
+
 
 _PIECE = re.compile(r""" "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])*' | . """, re.VERBOSE)
 
 
-class _Parser(ArgumentParser):
+class _LineParser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"%recviz: {message}. Run `%recviz?` for help.")
 
@@ -40,7 +96,7 @@ def _size(word: str) -> int | str:
 
 
 def parse(line: str) -> Namespace:
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = _LineParser(add_help=False, allow_abbrev=False)
     parser.add_argument("source", nargs="*")
     parser.add_argument("-o", "--output")
     parser.add_argument("--labels", type=_unquoted)

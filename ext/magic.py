@@ -19,15 +19,16 @@ from IPython.core.magic import (
     no_var_expand,
     output_can_be_silenced,
 )
-from recviz._ext import _arguments, _paths
+from recviz._ext import _arguments
 
 import recviz
-from recviz.widgets._show import Following, is_showable
+from recviz.view._dashboard import followed
+from recviz.view._show import Following, is_showable
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from recviz.capture._tracker import Tracker
+    from recviz.tracker._tracker import Tracker
 
 _EXPRESSIONS = ("labels", "watch", "optimizer", "fields", "padding")
 _LITERALS = ("skip", "functional", "mute")
@@ -55,7 +56,7 @@ def _only_model(namespace: dict[str, Any]) -> str:
 
 
 @dataclass
-class _Watch:
+class _Watched:
     expression: str
     modules: WeakSet[nn.Module]
     tracker: Tracker
@@ -67,7 +68,7 @@ class RecvizMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._watches: list[_Watch] = []
+        self._watches: list[_Watched] = []
 
     @line_cell_magic
     @no_var_expand
@@ -119,7 +120,7 @@ class RecvizMagics(Magics):
             return None
         namespace = {**self.shell.user_ns, **(local_ns or {})}
         expression = arguments.source or _only_model(namespace)
-        source = _paths.source(expression, namespace)
+        source = _arguments.source(expression, namespace)
         if is_showable(source):
             self._show(source, arguments, cell)
             return None
@@ -136,8 +137,8 @@ class RecvizMagics(Magics):
     def detach_all(self) -> None:
         while self._watches:
             self._watches.pop().tracker.detach()
-        if following := sys.modules.get("recviz.widgets._follow"):
-            following.stop_all()
+        while followed:
+            followed.popitem()[1].stop()
 
     def _show(self, source: Any, arguments: Any, cell: str | None) -> None:
         options = (*_EXPRESSIONS, *_LITERALS, "memory", "log_dir", "this_cell")
@@ -164,16 +165,16 @@ class RecvizMagics(Magics):
             if getattr(arguments, name) is not None:
                 options[name] = _arguments.evaluate(getattr(arguments, name), namespace)
         if arguments.log_dir is not None:
-            options["log_dir"] = _paths.directory(arguments.log_dir, namespace)
+            options["log_dir"] = _arguments.directory(arguments.log_dir, namespace)
         if arguments.memory is not None:
             options["memory"] = arguments.memory
         try:
             tracker = recviz.track(model, **options)
         except (ImportError, TypeError, ValueError) as error:
             raise UsageError(str(error)) from error
-        tracker._recording.expression = expression
+        tracker._live.expression = expression
         # Earlier trackers go only now, so that a mistyped line costs the user nothing.
-        new = _Watch(expression, WeakSet(_models.holders(model)), tracker)
+        new = _Watched(expression, WeakSet(_models.holders(model)), tracker)
         for old in self._watches:
             if old.expression == expression or old.modules & new.modules:
                 old.tracker.detach()

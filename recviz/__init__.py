@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recviz._errors import RecvizWarning
-    from recviz.capture._tracker import Tracker, track
+    from recviz.analysis._prune import PrunePlan
+    from recviz.analysis._run import Run, load
     from recviz.deltas._modes import TrackingMode
     from recviz.deltas._tracker import ModelDeltaTracker
     from recviz.deltas._windows import DeltaRows
     from recviz.offline._diff import Changes, diff
     from recviz.offline._profile import profile
-    from recviz.run._prune import PrunePlan
-    from recviz.run._run import Run, load
-    from recviz.widgets._drill import selection
-    from recviz.widgets._show import show
+    from recviz.tracker._tracker import Tracker, track
+    from recviz.view._selection import selection
+    from recviz.view._show import show
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,17 +44,17 @@ _HOMES = {
     "Changes": "recviz.offline._diff",
     "DeltaRows": "recviz.deltas._windows",
     "ModelDeltaTracker": "recviz.deltas._tracker",
-    "PrunePlan": "recviz.run._prune",
+    "PrunePlan": "recviz.analysis._prune",
     "RecvizWarning": "recviz._errors",
-    "Run": "recviz.run._run",
-    "Tracker": "recviz.capture._tracker",
+    "Run": "recviz.analysis._run",
+    "Tracker": "recviz.tracker._tracker",
     "TrackingMode": "recviz.deltas._modes",
     "diff": "recviz.offline._diff",
-    "load": "recviz.run._run",
+    "load": "recviz.analysis._run",
     "profile": "recviz.offline._profile",
-    "selection": "recviz.widgets._drill",
-    "show": "recviz.widgets._show",
-    "track": "recviz.capture._tracker",
+    "selection": "recviz.view._selection",
+    "show": "recviz.view._show",
+    "track": "recviz.tracker._tracker",
 }
 _SUBPACKAGES = ("callbacks", "deploy", "sparse")
 

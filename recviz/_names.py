@@ -1,10 +1,12 @@
-"""How the names that users type select tables, and how names are shown."""
+"""Names, sizes and kinds of finding, as users type them and as they are shown."""
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import lru_cache
 
 from recviz._errors import UnknownName
 
@@ -55,9 +57,13 @@ def resolve(name: str, tables: Mapping[str, Iterable[str]]) -> str:
     return matches[0]
 
 
-def short_names(names: Iterable[str]) -> dict[str, str]:
+def short_names(names: Iterable[str]) -> Mapping[str, str]:
     """Each full name's shortest suffix that names it alone and is more than an index."""
-    names = list(names)
+    return _short_names(tuple(names))
+
+
+@lru_cache(maxsize=4)  # Each frame of a dashboard asks several times.
+def _short_names(names: tuple[str, ...]) -> Mapping[str, str]:
     users: dict[str, int] = {}
     for name in names:
         for suffix in suffixes(name):
@@ -71,3 +77,40 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 def moment(when: float | None = None) -> str:
     """A Unix time, or the present, in this machine's zone."""
     return time.strftime("%Y-%m-%d at %H:%M:%S %Z", time.localtime(when))
+
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_bytes(size: str | int | float, argument: str) -> int:
+    """Bytes from a number, or from text such as "500MB" (10^6) or "2GiB" (2^30)."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if match is None:
+        raise ValueError(f'{argument}={size!r} is not a size. Give bytes, or text such as "500MB".')
+    number, unit, binary = match.groups("")
+    return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit])
+
+
+def format_bytes(size: float) -> str:
+    """Such as `1.5 MB`, in powers of 1000."""
+    for unit in ("B", "KB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+KINDS = (
+    *("non_finite", "not_learning", "out_of_range", "exploding", "shift", "untrained_served"),
+    *("moved_without_lookup", "hot_row", "collision_overflow", "collisions", "collapse"),
+    *("replicas_differ", "padding_row", "unused_rows", "unused_dims", "empty_feature", "imbalance"),
+    "duplication",
+)
+
+
+def kinds_named(mute: str | Iterable[str]) -> tuple[str, ...]:
+    named = (mute,) if isinstance(mute, str) else tuple(mute)
+    for kind in named:
+        if kind not in KINDS:
+            raise ValueError(f"{kind!r} is not a kind of finding. Choose from {', '.join(KINDS)}.")
+    return named

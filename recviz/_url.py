@@ -78,12 +78,12 @@ class Url:
             ) from error
 
     def versions(self) -> dict[str, object]:
-        found, own = self._call("ls", detail=True), self.system()[1]
-        if [(each["name"], each["type"]) for each in found] == [(own, "file")]:
+        found, prefix = self._call("ls", detail=True), self.system()[1]
+        if [(each["name"], each["type"]) for each in found] == [(prefix, "file")]:
             raise NotADirectoryError(errno.ENOTDIR, "Not a directory", self.text)
         named = {each["name"].rstrip("/"): each for each in found}
         # A console makes a folder as an empty object of the folder's own name.
-        return {name.rpartition("/")[2]: each for name, each in named.items() if name != own}
+        return {name.rpartition("/")[2]: each for name, each in named.items() if name != prefix}
 
     def below(self) -> list[list[str]]:
         """The names on the way to every file under it, from few requests."""

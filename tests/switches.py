@@ -9,19 +9,18 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 _FAULTS = {
-    "hook": "recviz.capture._buffer.IdBuffer.append",
-    "counting": "recviz.count._counter.Counter.count",
-    "drift": "recviz.capture._table_starts._read",
+    "hook": "recviz.tracker._capture.Capture._copy",
+    "counting": "recviz.tracker._counts.count",
+    "drift": "recviz.model._weights.read_rows",
     "delta": "recviz.deltas._router.Router._add",
-    "frame": "recviz.widgets._frame.pack",
+    "frame": "recviz.view._frame.pack",
 }
 _CALLS = {
-    "look": "recviz.run._store._load.locate",
-    "load": "recviz.run._store._files.read",
-    "summary": "recviz.run._store._summary_file.read",
-    "round of dedup": "recviz.sparse._equal._first_alike",
-    "weights": "recviz.capture._table_starts._read",
-    "stored weights": "recviz.model._adapters._base.Table.read",
+    "look": "recviz.store._reader.locate",
+    "load": "recviz.store._folder.read",
+    "summary": "recviz.store._summary_file.read",
+    "round of dedup": "recviz.sparse._variable._first_alike",
+    "weights": "recviz.model._weights.read_rows",
 }
 
 
@@ -35,7 +34,7 @@ def without_compiled_loops(monkeypatch):
 
 def never_copy_tables(monkeypatch):
     """Trackers attached from now on read each row at its first lookup, as in a vast table."""
-    monkeypatch.setattr("recviz.capture._budget.Budget.plan_copies", lambda self, sizes: set())
+    monkeypatch.setattr("recviz.tracker._plan.tables_to_copy", lambda sizes, room: set())
 
 
 def plant_fault(monkeypatch, place):
@@ -59,47 +58,53 @@ def interrupt_next_recording(monkeypatch):
 
         return call
 
-    # The first lies between giving new rows their slots and filling those.
-    for name in ("recviz.model._first_values.as_array", _FAULTS["hook"]):
+    # That lies between counting the call and reading its new rows, where a table is not copied.
+    for name in (
+        "recviz.tracker._initial_reader.InitialReader.send_rows",
+        "recviz.model._events._GraphWatch.__init__",
+    ):
         monkeypatch.setattr(name, interrupting(resolve_name(name)))
 
 
 def hurry_log_writer(monkeypatch):
     """Write a log soon after each step, and soon after the last."""
-    monkeypatch.setattr("recviz.capture._writer._GAP", 0.01)
-    monkeypatch.setattr("recviz.capture._writer._REST", 0)
-    monkeypatch.setattr("recviz.capture._recorder._PAUSE", 0.05)
+    monkeypatch.setattr("recviz.tracker._log._GAP", 0.01)
+    monkeypatch.setattr("recviz.tracker._log._REST", 0)
+    monkeypatch.setattr("recviz.tracker._jobs._PAUSE", 0.05)
 
 
 def write_log_nonstop(monkeypatch):
     """Write a log as often as possible, whatever that costs training."""
-    monkeypatch.setattr("recviz.capture._writer._GAP", 0.001)
-    monkeypatch.setattr("recviz.capture._writer._REST", 0)
+    monkeypatch.setattr("recviz.tracker._log._GAP", 0.001)
+    monkeypatch.setattr("recviz.tracker._log._REST", 0)
 
 
 def write_summaries_often(monkeypatch):
     """And rows only at the start and the end, and say soon that steps have stopped."""
     for name, value in {"_GAP": 0.2, "_REST": 1e6, "_LONGEST_REST": 1e6, "_HEARTBEAT": 1}.items():
-        monkeypatch.setattr(f"recviz.capture._writer.{name}", value)
+        monkeypatch.setattr(f"recviz.tracker._log.{name}", value)
 
 
 def notice_standstills_soon(monkeypatch):
-    monkeypatch.setattr("recviz.run._store._states._QUIET_SECONDS", 0.5)
+    monkeypatch.setattr("recviz.store._states._QUIET_SECONDS", 0.5)
 
 
 def take_every_log_for_large(monkeypatch):
     """It is opened by its summaries."""
-    monkeypatch.setattr("recviz.run._store._load._SMALL_BYTES", 0)
+    monkeypatch.setattr("recviz.store._reader._SMALL_BYTES", 0)
 
 
-def with_status(record, status):
-    ranks = tuple(replace(rank, status=status) for rank in record.summary.ranks)
-    return replace(record, summary=replace(record.summary, ranks=ranks))
+def summary_of(run):
+    return run._summary
+
+
+def with_status(summary, status):
+    return replace(summary, ranks=tuple(replace(rank, status=status) for rank in summary.ranks))
 
 
 def merge_only_chosen_tables(monkeypatch):
-    monkeypatch.setattr("recviz.widgets._follow._CHEAP", -1)
-    monkeypatch.setattr("recviz.widgets._follow._REPAINT", 1e6)
+    monkeypatch.setattr("recviz.view._sources._CHEAP", -1)
+    monkeypatch.setattr("recviz.view._sources._WHOLE_EVERY", 1e6)
 
 
 def pass_small_blocks(monkeypatch):
@@ -113,37 +118,37 @@ def give_cores(monkeypatch, spare):
 
 def never_pause(monkeypatch):
     """No gap between steps counts as a pause in training, however busy the machine."""
-    monkeypatch.setattr("recviz.capture._recorder._PAUSE", float("inf"))
+    monkeypatch.setattr("recviz.tracker._jobs._PAUSE", float("inf"))
 
 
 def take_small_turns(monkeypatch):
     """Reading a small table for a dashboard's question takes several steps."""
-    monkeypatch.setattr("recviz.capture._errands._BLOCKS", 2)
-    for module in ("_tracked", "_neighbours"):
-        monkeypatch.setattr(f"recviz.capture.{module}.BLOCK", 512)
+    monkeypatch.setattr("recviz.tracker._jobs._TURN", 0)
+    monkeypatch.setattr("recviz.model._weights._BLOCK", 512)
 
 
 def hurry_followers(monkeypatch):
-    monkeypatch.setattr("recviz.widgets._follow._SOON", 0.02)
-    monkeypatch.setattr("recviz.widgets._follow._LATER", 0.02)
+    monkeypatch.setattr("recviz.view._sources._SOON", 0.02)
+    monkeypatch.setattr("recviz.view._sources._LATER", 0.02)
 
 
 def followed_folders():
-    return sorted(path.name for path in resolve_name("recviz.widgets._follow._followers"))
+    followed = resolve_name("recviz.view._dashboard.followed")
+    return sorted(path.name for path, feed in followed.items() if feed.is_following)
 
 
 def lose_patience_with_ranks(monkeypatch):
     """Every rank that is still running counts as stale."""
-    monkeypatch.setattr("recviz.run._store._states._STALE_SECONDS", -1e6)
+    monkeypatch.setattr("recviz.store._states._STALE_SECONDS", -1e6)
 
 
 def before_counting(monkeypatch, action):
     """Call `action(ids)` with the number of ids, whenever some are about to be counted."""
     real = resolve_name(_FAULTS["counting"])
 
-    def count(self, ids, pieces):
+    def count(tables, ids, pieces):
         action(int((pieces[:, 2] - pieces[:, 1]).sum()))
-        real(self, ids, pieces)
+        real(tables, ids, pieces)
 
     monkeypatch.setattr(_FAULTS["counting"], count)
 
@@ -155,21 +160,21 @@ def shorten_delta_queue(monkeypatch):
 
 def rows_without_polars(tracker):
     """The first table's lines in a snapshot, as arrays."""
-    return tracker._recording.record().lines[0]
+    return tracker._live.snapshot().tables[0].row_stats
 
 
 def in_row_sample(rows, share):
     """Which of these rows are in the uniform sample of a table whose `row_sample` is `share`."""
-    return resolve_name("recviz.count._hashing.in_sample")(rows, round(1 / share).bit_length() - 1)
+    return resolve_name("recviz.count._samplers.in_sample")(rows, round(1 / share).bit_length() - 1)
 
 
 def kinds_of_finding():
-    return resolve_name("recviz._kinds.KINDS")
+    return resolve_name("recviz._names.KINDS")
 
 
 def weaken_bag_hash(monkeypatch, mask):
     """`dedup` hashes bags to the bits of `mask` alone, so that they collide."""
-    monkeypatch.setattr("recviz.sparse._equal._mix", lambda x: x.bitwise_and_(mask))
+    monkeypatch.setattr("recviz.sparse._variable._mix", lambda x: x.bitwise_and_(mask))
 
 
 def note_calls(monkeypatch, what, then=lambda: None):
@@ -186,10 +191,16 @@ def note_calls(monkeypatch, what, then=lambda: None):
     return threads
 
 
-def wait_for_backward_passes(monkeypatch):
-    """Counting waits to learn what becomes of a pass, however busy the machine."""
-    monkeypatch.setattr("recviz.model._passes._PATIENCE", float("inf"))
-
-
 def compare_in_small_chunks(monkeypatch):
-    monkeypatch.setattr("recviz.offline._scan._CHUNK", 256)
+    monkeypatch.setattr("recviz.offline._diff._CHUNK", 256)
+
+
+def overtaken():
+    """What a question about rows raises if the tracker is reset meanwhile."""
+    return resolve_name("recviz.tracker._owner.Closed")
+
+
+def lose_patience(monkeypatch):
+    """With a device that delivers nothing, and a log directory that does not answer."""
+    monkeypatch.setattr("recviz.tracker._owner._DEVICE_PATIENCE", 0.2)
+    monkeypatch.setattr("recviz.tracker._log._DOUBT", 0.2)

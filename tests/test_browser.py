@@ -35,7 +35,7 @@ train("never", 0)
 """
 MANY = """
 import torch, recviz
-from recviz.widgets._widget import Library
+from recviz.view._widget import Library
 # As in a front end where one widget cannot reach another: plotly.js must come by message.
 Library.shared = lambda: type("Unreachable", (), {"model_id": "none"})
 many = torch.nn.ModuleDict({f"t{i}": torch.nn.Embedding(1000, 2) for i in range(200)})
@@ -211,7 +211,8 @@ def test_a_log_directory_is_followed_until_its_cell_is_run_again(open_notebook):
     cells = (
         "%load_ext recviz\npaths = iter(['runs/today', 'runs/other'])",
         "%recviz next(paths) -o job",
-        "from recviz.widgets._follow import _followers\n[path.name for path in _followers]",
+        "from recviz.view._dashboard import followed\n"
+        "[p.name for p in followed if followed[p].is_following]",
     )
     lab = open_notebook("follow", *cells)
     page, log = lab.page, lab.folder / "runs" / "today"

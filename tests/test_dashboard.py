@@ -34,7 +34,7 @@ tracker = recviz.track(model)
 def latest(notebook):
     """Steps and drift, which are equal: each step moves the row by 1."""
     frame = notebook.frames[-1]
-    return frame["steps"], frame["tables"][0]["driftMax"]
+    return frame["steps"], (drift := frame["tables"][0]["driftMax"]) and round(drift, 1)
 
 
 @pytest.mark.parametrize(
@@ -298,3 +298,30 @@ def test_a_frame_has_the_time_of_the_last_step_and_enough_digits(tmp_path):
     assert before <= frame["time"] <= after and frame["features"][0]["stride"] == 16_385
     drifts = frame["tables"][0]["driftMax"], frame["tables"][0]["detail"]["moved"]["drift"][0]
     assert drifts == pytest.approx((1.26486, 1.26486), abs=2e-6)
+
+
+def test_charts_go_on_after_a_reset_in_mid_cell(notebook, monkeypatch):
+    def charted():
+        details = (frame["tables"][0].get("detail") for frame in notebook.frames)
+        return {detail["steps"] for detail in details if detail and detail["lookups"]}
+
+    switches.never_pause(monkeypatch)
+    notebook.run("tracker.show()")
+    notebook.shell.user_ns.update(charted=charted, frames=notebook.frames)
+    loop = "while len(charted()) < 2: train(1)\n"
+    notebook.run(f"{loop}tracker.reset()\nframes.clear()\n{loop}").raise_error()
+    assert len(charted()) >= 2 and latest(notebook)[0] == max(charted())
+
+
+def test_while_training_runs_only_the_tab_that_shows_is_made(notebook, monkeypatch):
+    def details():
+        return [frame["tables"][0].get("detail", {}) for frame in notebook.frames]
+
+    switches.never_pause(monkeypatch)
+    notebook.run("tracker.show().widget.has_subshell = True")
+    notebook.send({"look": 0, "tab": "health", "view": "a", "serial": 1})
+    notebook.shell.user_ns["details"] = details
+    notebook.run("while 'tab' not in details()[-1]: train(1)").raise_error()
+    live = next(detail for detail in details() if "tab" in detail)
+    assert live.keys() == {"table", "steps", "lookups", "tab", "health"} and live["health"]
+    assert {"row", "hottest", "health", "cache", "timelines"} <= details()[-1].keys()

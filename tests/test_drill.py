@@ -127,7 +127,7 @@ def while_training(browser, **question):
 def test_while_training_runs_answers_are_whole_and_only_its_thread_reads(browser, monkeypatch):
     switches.never_pause(monkeypatch)
     switches.take_small_turns(monkeypatch)
-    threads = [switches.note_calls(monkeypatch, what) for what in ("weights", "stored weights")]
+    threads = switches.note_calls(monkeypatch, "weights")
     boxed = [row for row in COUNTS if COUNTS[row] in (2, 3) and 100 <= row <= 4000]
     box = {"table": 0, "lookups": [1.5, 3.2], "drift": [99.5, 4000.5]}
     assert while_training(browser, choice=box)["total"] == len(boxed) > 600
@@ -140,7 +140,7 @@ def test_while_training_runs_answers_are_whole_and_only_its_thread_reads(browser
     assert answer["line"]["drift"] == pytest.approx([row])
     cosines = torch.cosine_similarity(weights[sorted(COUNTS)[:-1]], weights[row][None])
     assert answer["neighbours"]["similarity"] == pytest.approx(cosines.topk(8).values.tolist())
-    assert all(set(own) == {threading.current_thread()} for own in threads)
+    assert set(threads) == {threading.current_thread()}
 
 
 def test_counts_come_in_the_middle_of_a_slow_step_and_a_later_question_wins(browser, monkeypatch):

@@ -17,7 +17,7 @@ import recviz
 
 # Each ending is a forked child of one interpreter, which runs on to Python's own exit.
 ENDINGS = """
-import ctypes, multiprocessing, os, signal, sys, time, torch, recviz, recviz.capture._writer
+import ctypes, multiprocessing, os, signal, sys, time, torch, recviz, recviz.tracker._log
 def train():
     model = torch.nn.Embedding(10, 2)
     tracker = recviz.track(model, log_dir=name)

@@ -22,6 +22,7 @@ def lab(notebook, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     switches.hurry_followers(monkeypatch)
     notebook.run("%load_ext recviz").raise_error()
+    notebook.threads = set(threading.enumerate())
     notebook.log = tmp_path / "runs" / "today"
     yield notebook
     notebook.run("%unload_ext recviz")
@@ -41,8 +42,8 @@ def shows(lab, steps, status):
     return lab.frames[-1]
 
 
-def followers():
-    return sum(thread.name == "recviz follower" for thread in threading.enumerate())
+def followers(lab):
+    return sum(each.name == "recviz dashboard" for each in {*threading.enumerate()} - lab.threads)
 
 
 def test_from_before_the_directory_exists_to_a_restart(lab):
@@ -109,7 +110,7 @@ def test_off_and_detach_stop_it(lab):
     write(lab.log, record(3))
     lab.run("job.detach()")
     assert (lab.frames[-1]["steps"], widget["status"]) == (3, "stopped")
-    eventually(lambda: not followers())
+    eventually(lambda: not followers(lab))
 
 
 def test_running_its_cell_again_replaces_it(lab):
@@ -121,7 +122,7 @@ def test_running_its_cell_again_replaces_it(lab):
     assert run("%recviz ./a", "one") == run("%recviz ./a", "one") == ["a"]
     assert run("%recviz ./b", "one") == run("recviz.show('b')", "two") == ["b"]
     assert run("1", "one") == ["b"]
-    eventually(lambda: followers() == 1)
+    eventually(lambda: followers(lab) == 1)
     assert run("1", "two") == []
 
 

@@ -68,7 +68,7 @@ for epoch in range(2):
         model(torch.tensor(ids))
     widget, _, _ = tracker.show().widget, repr(tracker), tracker.snapshot().save("saved")
     for question in ({"row": 0}, {"choice": {"table": 0, "text": "First"}}):
-        *_, last = widget.drill.answers({"table": 0, **question}, threading.Event())
+        *_, last = widget.selection.answers({"table": 0, **question})
         assert last.keys() & {"neighbours", "rows"}
     while not [name for _, _, names in os.walk("log") for name in names if name == "run.json"]:
         time.sleep(0.05)
@@ -112,3 +112,18 @@ except RuntimeError as error:
 """
     (said,) = python(script, tmp_path)
     assert "forked process" in said if shared else said == "{}"
+
+
+def test_a_child_forked_during_another_threads_first_snapshot_can_take_one(tmp_path):
+    script = """
+model = torch.nn.Embedding(9, 2)
+tracker = recviz.track(model)
+model(torch.tensor([1]))
+looker = threading.Thread(target=tracker.snapshot)
+looker.start()
+for _ in range(5):
+    time.sleep(0.005)
+    print(in_worker(lambda: "forked from" in tracker.snapshot().notes[0]))
+looker.join()
+"""
+    assert python(script, tmp_path) == ["True"] * 5

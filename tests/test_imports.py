@@ -1,10 +1,11 @@
-"""A lookup travels one way, from capture to widget, and so do imports."""
+"""A lookup travels one way, from the model to the widget, and so do imports."""
 
 import ast
 import graphlib
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,16 @@ DISPLAY = ("plotly", "PIL", "ipywidgets", "anywidget", "IPython")
 LAYERS = {
     "count": ((), (*TORCH, *DISPLAY, "polars")),
     "model": (("count",), (*DISPLAY, "polars")),
-    "capture": (("count", "model", "run"), (*DISPLAY, "polars")),
+    "tracker": (("count", "model", "store"), (*DISPLAY, "polars")),
     "deltas": (("count", "model"), (*DISPLAY, "polars")),
-    "run": (("count",), (*TORCH, *DISPLAY)),
-    "plots": (("count", "run"), TORCH),
-    "widgets": (("count", "run", "plots"), TORCH),
-    "offline": (("count", "model", "capture", "run"), DISPLAY),
-    "callbacks": (("model", "capture"), (*DISPLAY, "polars")),
+    "store": (("count",), (*TORCH, *DISPLAY)),
+    "analysis": (("count", "store"), (*TORCH, *DISPLAY)),
+    "view": (("count", "store", "analysis"), TORCH),
+    "offline": (("count", "model", "tracker", "store", "analysis"), DISPLAY),
+    "callbacks": (("model", "tracker"), (*DISPLAY, "polars")),
     "_cli": ((), (*TORCH, *DISPLAY, "polars", "numpy")),
     "sparse": ((), DISPLAY),
-    "deploy": (("model", "deltas", "run", "sparse"), DISPLAY),
+    "deploy": (("model", "deltas", "analysis", "sparse"), DISPLAY),
 }
 
 
@@ -63,7 +64,7 @@ def test_no_files_import_each_other_in_a_circle_even_inside_functions():
     for name, path in files.items():
         names = imported(ast.walk(ast.parse(path.read_text())))
         needs[name] = {own if own in files else own.rpartition(".")[0] for own in names} - {name}
-    assert "recviz.count._summary" in needs["recviz.widgets._frame"]
+    assert "recviz.count._summary" in needs["recviz.view._frame"]
     graphlib.TopologicalSorter(needs).prepare()
 
 
@@ -100,3 +101,10 @@ gpu.main()
         "ID_ONLY",
         "EMBEDDING",
     ]
+
+
+def test_no_two_classes_share_a_name():
+    files = [*PACKAGE.rglob("*.py"), *(PACKAGE.parent / "ext").glob("*.py")]
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert names["Tracker"] == 1 and [name for name in names if names[name] > 1] == []

@@ -12,7 +12,7 @@ from shell import eventually, notebook  # noqa: F401 (a fixture)
 from torch import nn
 
 import recviz
-from recviz.run._store._logs import PartWriter
+from recviz.store._logs import PartWriter
 
 RANKS, ROWS, STEPS = 24, 4000, 160
 NAMES = ("item", "user")
@@ -29,7 +29,7 @@ def trained(seed, steps=STEPS):
             model["item"](some), model["user"](torch.where(torch.arange(300) < 200, 5, some))
             model["item"].weight.data[some] += 0.01
             tracker.step()
-        record = tracker.snapshot()._record
+        record = switches.summary_of(tracker.snapshot())
     return record, ids, (model["item"].weight.data - start).norm(dim=1).numpy()
 
 

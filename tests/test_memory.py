@@ -7,6 +7,7 @@ import tracemalloc
 
 import pytest
 import torch
+from common import bytes_held
 from torch import nn
 
 import recviz
@@ -70,3 +71,12 @@ def test_a_vast_watch_or_labels_is_refused_at_once(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`.*`memory`"):
         recviz.track(model, memory="20MB", **options)
     assert not model._forward_pre_hooks
+
+
+def test_a_very_wide_table_stays_within_memory():
+    model = nn.Embedding.from_pretrained(torch.ones(1, 8192).expand(4000, 8192))
+    tracker = recviz.track(model, memory="20MB")
+    for ids in torch.randint(4000, (40, 64)):
+        model(ids)
+    assert tracker.metrics()["embedding/lookups"] == 40 * 64
+    assert bytes_held(tracker) < 22e6

@@ -86,7 +86,7 @@ def test_tables_that_are_copied_give_the_run_of_the_cpu():
 def test_tables_too_large_to_copy_keep_a_sample_and_the_heavy_rows(monkeypatch):
     wanted = on_cpu(recviz.track).rows("plain")
     switches.never_copy_tables(monkeypatch)
-    run, waited = on_device(lambda model: recviz.track(model, memory="26MB"))
+    run, waited = on_device(lambda model: recviz.track(model, memory="32MB"))
     assert not waited and any(note.startswith("Drift is measured") for note in run.notes)
     rows = run.rows("plain")
     assert_frame_equal(rows.select("row", "count"), wanted.select("row", "count"))
@@ -159,7 +159,7 @@ def on_cpu_with_kernel(attach, tables, steps):
 def test_a_few_operations_a_step_however_many_large_tables(tables, monkeypatch):
     wanted = on_cpu_with_kernel(recviz.track, tables, 140)
     switches.never_copy_tables(monkeypatch)
-    attach = partial(recviz.track, memory=tables * 2_600_000)
+    attach = partial(recviz.track, memory=tables * 3_300_000)
     run, waits, operations = with_kernel(attach, tables, 140)
     assert waits == 0 and 2 <= operations <= 10
     assert_frame_equal(run.features(), wanted.features())
@@ -213,9 +213,10 @@ def test_weights_are_read_behind_the_stream_of_the_lookups():
         model(gpu.put(torch.tensor([1])))
         gpu.stream = main
         tracker.snapshot()
-        assert main.followed == [side]
+        assert set(main.followed) == {side}
+        main.followed.clear()
         model(gpu.put(torch.tensor([1])))
-        assert main.followed == [side] * 3 and not side.followed
+        assert main.followed == [side] * 2 and not side.followed
 
 
 def test_a_graph_capture_records_nothing_and_the_run_says_so(monkeypatch):
@@ -237,3 +238,17 @@ def test_a_graph_capture_records_nothing_and_the_run_says_so(monkeypatch):
     assert "CUDA graph, whose replays" in run.notes[0]
     with pytest.raises(RuntimeError, match="CUDA graph"):
         deltas.get_delta()
+
+
+def test_a_device_that_stops_delivering_does_not_hold_up_detach(monkeypatch):
+    switches.lose_patience(monkeypatch)
+    with device.simulated() as gpu:
+        model = gpu.put(nn.Embedding(9, 2))
+        with recviz.track(model) as tracker:
+            model(gpu.put(torch.tensor([1])))
+            model(gpu.put(torch.tensor([1])))
+            gpu.delay = float("inf")
+            model(gpu.put(torch.tensor([2])))
+    run = tracker.snapshot()
+    assert zoo.counts_of(run, "embedding") == {1: 2} and not run.tables()["exact"][0]
+    assert "stopped delivering" in run.notes[0] and not model._forward_pre_hooks

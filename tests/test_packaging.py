@@ -45,8 +45,8 @@ def source(tmp_path_factory):
     for name in project_files():
         (repo / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, repo / name)
-    (repo / "recviz/capture/_unlisted").mkdir()
-    (repo / "recviz/capture/_unlisted/__init__.py").touch()
+    (repo / "recviz/tracker/_unlisted").mkdir()
+    (repo / "recviz/tracker/_unlisted/__init__.py").touch()
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     run("git", "init", cwd=repo)
     run("git", "add", ".", cwd=repo)

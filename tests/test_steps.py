@@ -83,8 +83,7 @@ def test_a_fused_collection_that_is_called_twice_a_step(name, one_rank):
 
 
 @pytest.mark.parametrize("kept", ["none", "last", "all"])
-def test_calls_with_no_backward_pass_stay_steps_of_their_own(kept, monkeypatch):
-    switches.wait_for_backward_passes(monkeypatch)
+def test_calls_with_no_backward_pass_stay_steps_of_their_own(kept):
     model, outputs = Pairwise(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with recviz.track(model) as tracker:
@@ -127,8 +126,7 @@ def test_steps_end_with_a_fused_optimizer(one_rank):
 
 @pytest.mark.parametrize("guard", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("bare", [True, False])
-def test_evaluation_without_eval_mode(bare, guard, monkeypatch):
-    switches.wait_for_backward_passes(monkeypatch)
+def test_evaluation_without_eval_mode(bare, guard):
     model = nn.Embedding(999, 8) if bare else Pairwise()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with recviz.track(model) as tracker:

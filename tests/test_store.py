@@ -210,7 +210,7 @@ def test_what_is_no_run(tmp_path):
         recviz.load(__file__)
 
 
-@pytest.mark.parametrize("name", [f"{kind}-v{n}" for n in range(1, 6) for kind in ("run", "log")])
+@pytest.mark.parametrize("name", [f"{kind}-v{n}" for n in range(1, 7) for kind in ("run", "log")])
 @pytest.mark.parametrize("large", [False, True])
 def test_the_frozen_samples_open(name, large, monkeypatch):
     """Rows 1 and 2 of a 6 × 2 table, looked up over two steps, moved by (3, 4) a lookup."""
@@ -229,7 +229,7 @@ def test_the_frozen_samples_open(name, large, monkeypatch):
     assert run.history("item", "tea").rows() == [(1, 0, 1, 5), (1, 1, 2, 10)]
     assert run.ranks().rows() == [(0, 2, "finished", 3)]
     assert np.nansum(run.plot.heatmap("item").data[0].customdata[..., 0]) == 3
-    is_new = name.endswith("5")
+    is_new = name[-1] >= "5"
     assert run.rows("item")["norm"].to_list() == ([10, 5] if is_new else [None, None])
     assert run.timeline().select("lookups", "new_row_share").rows() == [(1, 1), (2, 0.5)] * is_new
     assert run.health().select("step", "norm_max").rows() == [(0, 5), (1, 10)] * is_new
@@ -374,3 +374,69 @@ def test_a_log_can_be_moved(tmp_path):
     run = recorded(log_dir=tmp_path / "here")
     shutil.move(tmp_path / "here", tmp_path / "there")
     assert everything(recviz.load(tmp_path / "there")) == everything(run)
+
+
+def fail_writes(patch):
+    def full(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    patch.setattr(os, "fsync", full)
+
+
+def test_a_failed_first_write_makes_no_second_attempt_and_a_failed_last_one_warns(
+    tmp_path, eager, monkeypatch
+):
+    model = nn.Embedding(9, 2)
+    with monkeypatch.context() as patch, pytest.warns(recviz.RecvizWarning) as caught:
+        fail_writes(patch)
+        tracker = recviz.track(model, log_dir=tmp_path)
+        model(tensor([1]))
+        wait_for(lambda: len(caught))
+    wait_for(lambda: steps_in(tmp_path) == 1)
+    assert len(list(tmp_path.iterdir())) == 1 and recviz.load(tmp_path).notes == ()
+    fail_writes(monkeypatch)
+    model(tensor([1]))
+    with pytest.warns(recviz.RecvizWarning, match="lacks the end of the run"):
+        tracker.detach()
+    assert (steps_in(tmp_path), tracker.snapshot().steps) == (1, 2)
+
+
+def test_a_log_whose_folder_is_deleted_comes_back_while_the_job_runs(tmp_path, monkeypatch):
+    switches.write_summaries_often(monkeypatch)
+    model, log = nn.Embedding(9, 2), tmp_path / "log"
+    with recviz.track(model, log_dir=log):
+        model(tensor([1]))
+        wait_for(lambda: steps_in(log) == 1)
+        log.rename(tmp_path / "deleted")
+        model(tensor([2]))
+        wait_for(lambda: steps_in(log) == 2)
+        assert recviz.load(log).rows("embedding")["row"].to_list() == [1, 2]
+
+
+def test_a_store_that_does_not_answer_holds_up_neither_track_nor_detach(tmp_path, monkeypatch):
+    answers, listing = threading.Event(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda *path: answers.wait(60) and listing(*path))
+    switches.lose_patience(monkeypatch)
+    model = nn.Embedding(9, 2)
+    tracker = recviz.track(model, log_dir=tmp_path)
+    model(tensor([1]))
+    with pytest.warns(recviz.RecvizWarning, match="does not answer"):
+        tracker.detach()
+    assert tracker.snapshot().steps == 1 and not os.listdir(tmp_path)
+    answers.set()
+    wait_for(lambda: steps_in(tmp_path) == 1)
+
+
+def test_in_a_running_log_of_a_sampled_table_each_drift_is_its_own_rows(tmp_path, eager):
+    model = nn.Embedding.from_pretrained(torch.zeros(200_000, 2))
+    random = torch.Generator().manual_seed(0)
+    with recviz.track(model, log_dir=tmp_path, memory="2MB"):
+        for ids in (torch.rand(40, 5000, generator=random) ** 4 * 200_000).long():
+            model(ids)
+            model.weight.data[ids, 0] = ids.float()
+        wait_for(lambda: steps_in(tmp_path) == 40)
+        wait_for(lambda: recviz.load(tmp_path).rows("embedding")["last_step"].max() == 39)
+        run = recviz.load(tmp_path)
+    rows = run.rows("embedding").filter(pl.col("drift_from").is_null()).drop_nulls("drift")
+    assert not run.tables()["exact"][0] and len(rows) > 200
+    np.testing.assert_allclose(rows["drift"], rows["row"], rtol=1e-4)

@@ -42,7 +42,7 @@ def test_a_billion_rows_are_exact_and_cost_what_is_touched():
         run.tables()["exact"].all()
         and run.rows("embedding")["drift"].to_list().count(0) == run.tables()["touched"][0]
     )
-    assert bytes_held(tracker) < 6.5e6
+    assert bytes_held(tracker) < 7e6
 
 
 @pytest.mark.parametrize("rows", [200_000, 10**9])

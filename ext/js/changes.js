@@ -1,4 +1,4 @@
-// The panel of drift between two checkpoints. recviz/widgets/_changes.py makes its frame.
+// The panel of drift between two checkpoints. recviz/view/_changes.py makes its frame.
 
 import { absence, createChart } from "./chart.js";
 import { box, section } from "./dom.js";

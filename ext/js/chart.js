@@ -1,4 +1,4 @@
-// One plotly chart: a description from CHARTS (recviz/plots), data, and the theme.
+// One plotly chart: a description from CHARTS (recviz/view), data, and the theme.
 
 import { box, setText } from "./dom.js";
 import { whole } from "./format.js";

@@ -1,4 +1,4 @@
-// Which rows the user means. recviz/widgets/_choice.py describes a choice, and applies it alike.
+// Which rows the user means. recviz/view/_answers.py describes a choice, and applies it alike.
 
 import { measure, whole } from "./format.js";
 

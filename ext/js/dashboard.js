@@ -46,7 +46,7 @@ function leftOut(kernel) {
 
 /**
  * Draws into `host`. `plotly` is a promise of plotly.js, and `kernel`, if any, is described in
- * link.js. The result's `update` takes the traits of recviz/widgets/_widget.py, and `adopt` another
+ * link.js. The result's `update` takes the traits of recviz/view/_widget.py, and `adopt` another
  * view's choice. Its `onShow`, if set, is called when the first frame is on the page.
  */
 export function mountDashboard(host, { plotly, kernel }) {
@@ -89,26 +89,31 @@ export function mountDashboard(host, { plotly, kernel }) {
   let [unread, read] = [null, null];
   let [stale, drawing, failure] = [false, false, null];
 
-  // By table: the latest charts that any frame has had.
+  // By table and tab: the latest charts that any frame has had. Those with no `tab` are for all.
   const details = new Map();
 
   function keepDetails(frame, fresh) {
-    for (const detail of fresh) {
-      details.set(frame.tables[detail.table].fullName, { ...detail, current: true });
-    }
     frame.tables.forEach((table, index) => {
-      const detail = details.get(table.fullName);
-      // After a reset or a restart, what was kept is of another run.
-      if (detail && (detail.steps > frame.steps || detail.lookups > table.lookups)) {
-        details.delete(table.fullName);
-      } else if (detail?.lookups) {
-        // The kernel sends the charts that it keeps up with every frame.
-        const behind = !detail.current && detail.lookups < table.lookups;
-        table.detail = { ...detail, behind };
-      } else if (!table.lookups) table.detail = detail;
-      if (detail) detail.current = false;
       table.index = index;
+      const byTab = details.get(table.fullName) ?? new Map();
+      details.set(table.fullName, byTab);
+      for (const [tab, detail] of byTab) {
+        detail.current = false;
+        // After a reset or a restart, what was kept is of another run.
+        if (detail.steps > frame.steps || detail.lookups > table.lookups) byTab.delete(tab);
+      }
     });
+    for (const detail of fresh) {
+      const byTab = details.get(frame.tables[detail.table].fullName);
+      for (const tab of detail.tab ? [detail.tab] : Object.keys(TABS)) byTab.set(tab, { ...detail, current: true });
+    }
+  }
+
+  function detailOf(table, tab) {
+    const detail = details.get(table.fullName).get(tab);
+    if (!detail?.lookups) return table.lookups ? undefined : detail;
+    // The kernel sends the charts that it keeps up with every frame.
+    return { ...detail, behind: !detail.current && detail.lookups < table.lookups };
   }
 
   async function draw() {
@@ -136,6 +141,7 @@ export function mountDashboard(host, { plotly, kernel }) {
     if (frame.ranks) counts.rank = frame.ranks.status.length;
     const offered = tabsOf(frame);
     if (!offered.includes(state.tab)) state.tab = offered[0];
+    table.detail = detailOf(table, state.tab);
     for (const tab of tabs.node.children) tab.hidden = !offered.includes(tab.value);
     setText(totals, Object.entries(counts).map(([noun, n]) => counted(n, noun)).join(" · "));
     showNotes();
@@ -145,7 +151,7 @@ export function mountDashboard(host, { plotly, kernel }) {
     setText(age, table.detail?.behind ? `As of step ${whole(table.detail.steps - 1)}` : "");
     const panel = panels[frame.isDiff && state.tab === "drift" ? "changes" : state.tab];
     if (stage.firstChild !== panel.node) stage.replaceChildren(panel.node);
-    if (table.lookups || state.table != null) kernel?.look(table.index);
+    if (table.lookups || state.table != null) kernel?.look(table.index, state.tab);
     overview.draw({ ...state, table });
     findings.node.hidden = Boolean(frame.isDiff);
     if (!frame.isDiff) findings.draw(state);

@@ -56,7 +56,7 @@ export function createDrill(change, kernel) {
   function drawChoice({ frame, table, choice, row }, known, answer) {
     const lines = answer ? records(answer.rows) : matching([...known.values()], choice);
     const total = answer?.total ?? lines.length;
-    const ranked = table.detail?.hottest.row.length ?? 0;
+    const ranked = table.detail?.hottest?.row.length ?? 0;
     const all = Boolean(answer) || (choice.rank ? ranked : known.size) >= table.touched;
     const sampledDrift = choice.drift && answer?.unmeasured;
     const exact = all && table.exact && !sampledDrift;

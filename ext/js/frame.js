@@ -1,4 +1,4 @@
-// Reads the frames of recviz/widgets/_frame.py, which describes the format.
+// Reads the frames of recviz/view/_frame.py, which describes the format.
 
 export function inflate(bytes, format) {
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format));

@@ -1,4 +1,4 @@
-// One view's connection to the kernel. recviz/widgets/_widget.py is its other end.
+// One view's connection to the kernel. recviz/view/_widget.py is its other end.
 
 const PAGE_DOORS = Symbol.for("recviz.doors");
 const PAGE_VIEWS = Symbol.for("recviz.views");
@@ -97,8 +97,9 @@ export function connect(model, { onChange, onChoice }) {
     whileBusy: Boolean(kernel?.supportsSubshells),
     hint: model.get("hint"),
     choice: (peers()[0] ?? { choice: model.get("choice")?.rows }).choice ?? null,
-    look(table) {
-      if (shown !== table) tell({ look: (shown = table) });
+    look(table, tab) {
+      if (shown !== `${table} ${tab}`) tell({ look: table, tab });
+      shown = `${table} ${tab}`;
     },
     select(choice) {
       for (const peer of peers()) peer.adopt(choice);

@@ -1,4 +1,4 @@
-// Starts the dashboard in the file that recviz/widgets/_page.py writes.
+// Starts the dashboard in the file that recviz/view/_page.py writes.
 
 import { mountDashboard } from "./dashboard.js";
 import { importPlotly } from "./library.js";

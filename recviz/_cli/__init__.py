@@ -68,17 +68,19 @@ def _parser() -> argparse.ArgumentParser:
         "--allow-pickle", action="store_true", help="trust a distributed checkpoint's metadata"
     )
 
-    for own in (run, profile, diff):
-        own.add_argument("--memory", metavar="SIZE", default="1GB", help="the most to hold: 1GB")
-    for own in (report, profile, diff):
-        own.add_argument("--html", metavar="FILE", help="write the dashboard as one file")
-        own.add_argument("--json", action="store_true", help="print JSON in place of text")
-    for own in (report, profile):
-        own.add_argument(
+    for subcommand in (run, profile, diff):
+        subcommand.add_argument(
+            "--memory", metavar="SIZE", default="1GB", help="the most to hold: 1GB"
+        )
+    for subcommand in (report, profile, diff):
+        subcommand.add_argument("--html", metavar="FILE", help="write the dashboard as one file")
+        subcommand.add_argument("--json", action="store_true", help="print JSON in place of text")
+    for subcommand in (report, profile):
+        subcommand.add_argument(
             "--fail-on", choices=("error", "warning"), help="exit with 1 on a finding this grave"
         )
-    for own in (run, report, profile):
-        own.add_argument(
+    for subcommand in (run, report, profile):
+        subcommand.add_argument(
             "--mute",
             metavar="KIND",
             action="append",

@@ -10,13 +10,13 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import recviz
-from recviz._kinds import kinds_named
+from recviz._names import kinds_named
 
 if TYPE_CHECKING:
     import polars as pl
 
 
-def _lines(frame: pl.DataFrame) -> list[dict[str, Any]]:
+def _records(frame: pl.DataFrame) -> list[dict[str, Any]]:
     """JSON has no NaN or infinity, so those go as text."""
     return [
         {k: str(v) if isinstance(v, float) and not isfinite(v) else v for k, v in line.items()}
@@ -31,17 +31,16 @@ def _write_page(shown: recviz.Run | recviz.Changes, path: str | None) -> None:
 
 
 def _reported(run: recviz.Run, options: Namespace, **more: pl.DataFrame) -> int:
-    from recviz.run._text import as_text
+    from recviz.analysis._text import as_text
 
-    muted = (*run._record.summary.muted, *kinds_named(options.mute))
-    summary = replace(run._record.summary, muted=muted)
-    run = recviz.Run(replace(run._record, summary=summary))
+    muted = (*run._summary.muted, *kinds_named(options.mute))
+    summary = run._summary = replace(run._summary, muted=muted)
     findings, ranks = run.findings(), run.ranks()
     _write_page(run, options.html)
     if options.json:
         frames = {"tables": run.tables(), "findings": findings, "ranks": ranks, **more}
-        lines = {name: _lines(frame) for name, frame in frames.items()}
-        print(json.dumps({"steps": run.steps, **lines, "notes": run.notes}, indent=2))
+        records = {name: _records(frame) for name, frame in frames.items()}
+        print(json.dumps({"steps": run.steps, **records, "notes": run.notes}, indent=2))
     else:
         print(as_text("Run", summary, every_finding=True))
     if options.fail_on is None:
@@ -69,8 +68,8 @@ def _names(text: str) -> list[str]:
 
 def profile(options: Namespace) -> int:
     from recviz._storage import place
-    from recviz.run._store._files import check_free
-    from recviz.run._text import aligned
+    from recviz.analysis._text import aligned
+    from recviz.store._folder import check_free
 
     if options.out is not None:
         check_free(place(options.out))
@@ -93,7 +92,8 @@ def profile(options: Namespace) -> int:
     if not options.json:
         columns = sizing.select("table", "rows_90", "rows_99", "expected_touched", "exact").rows()
         grid = [
-            (name, *(f"{'' if exact else '~'}{n:,}" for n in own)) for name, *own, exact in columns
+            (name, *(f"{'' if exact else '~'}{n:,}" for n in figures))
+            for name, *figures, exact in columns
         ]
         header = ("table", "rows for 90%", "rows for 99%", "ids to expect, at least")
         print("", *aligned([header, *grid]), sep="\n")
@@ -108,6 +108,6 @@ def diff(options: Namespace) -> int:
         memory=options.memory,
     )
     _write_page(changes, options.html)
-    content = {"tables": _lines(changes.tables()), "notes": changes.notes}
+    content = {"tables": _records(changes.tables()), "notes": changes.notes}
     print(json.dumps(content, indent=2) if options.json else changes)
     return 0

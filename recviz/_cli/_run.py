@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import recviz
-from recviz._kinds import kinds_named
-from recviz._sizes import parse_bytes
+from recviz._names import kinds_named, parse_bytes
 from recviz._storage import place
 
 # Seconds for which the first rank waits for the others' last writes, to report on the whole job.
@@ -153,11 +152,11 @@ def _hide_own_frames() -> None:
     usual = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        own = trace
-        while own:  # `python -m recviz` is itself started by runpy.
-            if own.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
-                trace = own.tb_next
-            own = own.tb_next
+        frame = trace
+        while frame:  # `python -m recviz` is itself started by runpy.
+            if frame.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
+                trace = frame.tb_next
+            frame = frame.tb_next
         usual(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = hook

@@ -24,7 +24,7 @@ typedef int32_t i32;
 
 i64 source_checksum(void) { return SOURCE_CHECKSUM; }
 
-/* The hashes of _hashing.py. */
+/* The hashes of count/_samplers.py. */
 
 #define SPREAD 0x9E3779B97F4A7C15u
 
@@ -35,13 +35,16 @@ INLINE u64 mix(u64 value) {
     return value ^ value >> 32;
 }
 
-INLINE int in_sample(u64 row, i64 halvings) { return !halvings || !(mix(row) << (64 - halvings)); }
+INLINE int in_sample(u64 row, i64 level) { return !level || !(mix(row) << (64 - level)); }
+
+/* A number is in the even sample if this has its top `level` bits clear. */
+INLINE u64 from_top(u64 number) { return (u64)INT64_MAX - number * SPREAD; }
 
 /* A RowStore. Each record starts with its row. `bits` is log2 of the size of a hashed map, and 0
  * for a direct one. */
 
 typedef struct {
-    i64 size, capacity, halvings, rows, bits, width;
+    i64 size, capacity, level, rows, bits, width;
     i32 *map;
     char *records;
     u64 *seen;
@@ -88,24 +91,18 @@ i64 enter(const Store *store, i64 first) {
     return s.size;
 }
 
-/* Writes to every page, and changes nothing. */
-i64 touch(volatile char *start, i64 bytes) {
-    for (i64 byte = 0; byte < bytes; byte += 4096) __sync_bool_compare_and_swap(start + byte, 0, 0);
-    return bytes;
-}
-
 INLINE void prefetch_row(const char *values, u64 offset, i64 width) {
     for (i64 byte = 0; byte < width && byte < 256; byte += 64) PREFETCH(values, offset + byte);
     PREFETCH(values, offset + width - 1);
 }
 
-/* Sets each id's bit, and lists those whose bit was clear. An id out of range is the row `stray`,
+/* Sets each id's bit, and lists those whose bit was clear. An id out of range is the row `redirect`,
  * or if that is -1, none. Without `bits`, every id is listed. */
-INLINE i64 unseen(const i64 *ids, i64 n, u64 rows, u64 stray, u64 *bits, i64 *fresh) {
+INLINE i64 unseen(const i64 *ids, i64 n, u64 rows, u64 redirect, u64 *bits, i64 *fresh) {
     i64 kept = 0;
     for (i64 i = 0; i < n; i++) {
         u64 row = ids[i], bit;
-        if (RARELY(row >= rows) && (row = stray) >= rows) continue;
+        if (RARELY(row >= rows) && (row = redirect) >= rows) continue;
         if (fresh) fresh[kept] = row;
         bit = (u64)1 << row % 64;
         kept += !bits || !(bits[row / 64] & bit);
@@ -121,7 +118,7 @@ INLINE void prefetch_bits(const u64 *bits, i64 rows, i64 ids) {
 }
 
 /* Key k has the ids from `edges[k]` to `edges[k + 1]`, of the `n` that there are. */
-typedef struct { i64 key, rows, stray; u64 *bits; } Route;
+typedef struct { i64 key, rows, redirect; u64 *bits; } Route;
 
 i64 mark(const i64 *ids, i64 n, const i64 *edges, const Route *routes, i64 count) {
     for (const Route *route = routes; route < routes + count; route++) {
@@ -129,7 +126,7 @@ i64 mark(const i64 *ids, i64 n, const i64 *edges, const Route *routes, i64 count
         if (start < 0 || stop > n) continue;
         prefetch_bits(route->bits, route->rows, stop - start);
         if (route->bits)
-            unseen(ids + start, stop - start, route->rows, route->stray, route->bits, NULL);
+            unseen(ids + start, stop - start, route->rows, route->redirect, route->bits, NULL);
     }
     return count;
 }
@@ -151,7 +148,7 @@ i64 unmark(u64 *bits, i64 words, i64 *rows) {
 
 /* Gives each new sampled row a record, with its `width` bytes of `values` if there are any.
  * Returns how many ids it took: all, unless the store is full. */
-i64 claim(Store *store, const i64 *ids, i64 n, i64 stray, const char *values, i64 stride,
+i64 claim(Store *store, const i64 *ids, i64 n, i64 redirect, const char *values, i64 stride,
           i64 width) {
     Store s = *store;
     i64 done = 0, fresh[2048];
@@ -160,10 +157,10 @@ i64 claim(Store *store, const i64 *ids, i64 n, i64 stray, const char *values, i6
     for (i64 room; done < n && (room = s.capacity < s.rows ? s.capacity - s.size : n);) {
         i64 taken = n - done < room ? n - done : room, kept = 0;
         taken = taken < 2048 ? taken : 2048;
-        i64 listed = unseen(ids + done, taken, s.rows, stray, s.seen, fresh);
+        i64 listed = unseen(ids + done, taken, s.rows, redirect, s.seen, fresh);
         for (i64 i = 0; i < listed; i++) {
             fresh[kept] = fresh[i];
-            kept += in_sample(fresh[i], s.halvings);
+            kept += in_sample(fresh[i], s.level);
         }
         for (i64 i = -AHEAD / 2; i < kept; i++) {
             if (i + AHEAD / 2 < kept) {
@@ -184,6 +181,37 @@ i64 claim(Store *store, const i64 *ids, i64 n, i64 stray, const char *values, i6
     return done;
 }
 
+/* Lists the sampled ids whose bit in `seen` is clear, or all of them if there are no bits. */
+i64 unclaimed(const i64 *ids, i64 n, u64 rows, i64 level, const u64 *seen, i64 *out) {
+    i64 kept = 0;
+    prefetch_bits(seen, rows, n);
+    for (i64 i = 0; i < n; i++) {
+        u64 row = out[kept] = ids[i];
+        if (RARELY(row >= rows)) continue;
+        kept += in_sample(row, level) & !(seen && seen[row / 64] >> row % 64 & 1);
+    }
+    return kept;
+}
+
+/* Gives each new sampled row a record with its own `width` bytes of `values`, and sets its bit.
+ * Returns how many rows it took: all, unless the store is full. */
+i64 insert(Store *s, const i64 *rows, i64 n, const char *values, i64 width) {
+    for (i64 i = 0; i < n; i++) {
+        if (i + AHEAD < n) PREFETCH(s->map, 4 * home(s, rows[i + AHEAD]));
+        u64 row = rows[i];
+        if (!in_sample(row, s->level)) continue;
+        i32 *place = entry(s, row);
+        if (*place < 0) {
+            if (s->size == s->capacity) return i;
+            i64 *new = record(s, *place = s->size++);
+            *new = row;
+            memcpy(new + 1, values + i * width, width);
+        }
+        if (s->seen) s->seen[row / 64] |= (u64)1 << row % 64;
+    }
+    return n;
+}
+
 /* Copies rows of `width` bytes that lie `stride` apart. Stops at a row that is out of range. */
 i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows, i64 n, char *out) {
     for (i64 i = 0; i < n; i++) {
@@ -195,27 +223,29 @@ i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows,
     return n;
 }
 
-/* Counting. count/_table.py says what each part is for. */
+/* Counting. count/_counter.py says what each part is for. */
 
-typedef struct { i64 size, capacity, halvings, *items; } List;
+typedef struct { i64 size, capacity, level, *items; } List;
 /* Until a lookup has trained the row, `first_step` has its bits flipped. */
 typedef struct { i64 row, lookups[2]; i32 first_step, last_step; } Row;
-typedef struct { Row row; i64 votes; } Contender;
+typedef struct { Row row; i64 votes; } Candidate;
+typedef struct { List rows; Candidate *candidates; i64 bar, candidate_bar; } Heavy;
+typedef struct { i64 shift, covered, *sums; } Windows;
 typedef struct { i64 table, start, stop, step, evaluating, padding, scored; } Piece;
 
 typedef struct {
     Store *store;
-    List *heavy, *row_sample, *lookup_sample, *reuse_trace;
-    Contender *contenders;
-    i64 *heat;
+    Heavy *heavy;
+    List *row_sample, *lookup_sample, *reuse_trace;
+    Windows *heat;
     uint32_t *reached;
-    i64 first_row, bands, row_shift, step_shift, steps_covered, bar, contender_bar;
+    i64 first_row, bands, row_shift;
     i64 lookups, eval_lookups, scored, out_of_range, padding, untrained;
 } Table;
 
 /* Ids are counted this many at a time. Every list and store has that much room to spare. */
 #define BATCH 512
-#define CONTENDERS 1024
+#define CANDIDATES 1024
 #define VOTES 8
 #define MOST_VOTES 64
 #define EXACT_GROUPS 2048
@@ -227,25 +257,55 @@ INLINE void push_pair(List *list, i64 first, i64 second) {
     list->items[2 * list->size++ + 1] = second;
 }
 
+INLINE int is_full(const List *list) { return list->size >= list->capacity; }
+
+/* Adds those of `n` lookups, from the `position`th on, that a LookupSampler keeps. Returns how many
+ * it has been through: all, unless the list is full. */
+INLINE i64 sample_lookups(List *list, const i64 *ids, i64 n, u64 position, u64 tag, i64 padding,
+                          i64 room) {
+    const u64 most = UINT64_MAX >> list->level;
+    u64 hash = from_top(position);
+    for (i64 i = 0; i < n; i++, hash -= SPREAD) {
+        if (__builtin_expect(hash > most, 1) || (ids[i] == padding && padding >= 0)) continue;
+        if (list->size >= room) return i;
+        push_pair(list, hash >> 32 << 32 | tag, ids[i]);
+    }
+    return n;
+}
+
+typedef struct { i64 list, start, stop, position, tag, padding; } Stretch;
+
+/* Samples each stretch of `ids` into its list. Returns `n`, or the stretch whose list is full. */
+i64 sample(List **lists, Stretch *stretches, i64 n, const i64 *ids) {
+    for (Stretch *s = stretches; s < stretches + n; s++) {
+        List *list = lists[s->list];
+        i64 done = sample_lookups(list, ids + s->start, s->stop - s->start, s->position, s->tag,
+                                  s->padding, list->capacity);
+        s->position += done;
+        if ((s->start += done) < s->stop) return s - stretches;
+    }
+    return n;
+}
+
 /* A lookup of a row that has no record. Returns whether the row has earned one. */
-INLINE int contend(const Table *t, u64 row, const Piece *piece) {
-    Contender *place = t->contenders + (mix(row) >> 54) % CONTENDERS;
+INLINE int count_candidate(const Table *t, u64 row, const Piece *piece) {
+    Candidate *place = t->heavy->candidates + (mix(row) >> 54) % CANDIDATES;
     if ((u64)place->row.row != row) {
         if (--place->votes > 0) return 0;
-        *place = (Contender){{row, {0, 0}, ~piece->step, 0}, 0};
+        *place = (Candidate){{row, {0, 0}, ~piece->step, 0}, 0};
     }
     if (!piece->scored && place->row.first_step < 0) place->row.first_step ^= -1;
     place->votes = place->votes + VOTES < MOST_VOTES ? place->votes + VOTES : MOST_VOTES;
     place->row.lookups[piece->evaluating]++;
     place->row.last_step = piece->step;
-    return place->row.lookups[0] + place->row.lookups[1] >= t->contender_bar;
+    return place->row.lookups[0] + place->row.lookups[1] >= t->heavy->candidate_bar;
 }
 
 /* Leaves out the ids that are no lookups, and gives the others to the heatmap and the sample. */
 static i64 sift(Table *t, const Piece *piece, const i64 *ids, i64 n, i64 ahead, i64 *rows) {
     const u64 held = t->store->rows, padding = piece->padding, first_row = t->first_row;
-    const int shift = t->row_shift, halvings = t->lookup_sample->halvings;
-    i64 *restrict heat = t->heat + (piece->step >> t->step_shift) * t->bands;
+    const int shift = t->row_shift;
+    i64 *restrict heat = t->heat->sums + (piece->step >> t->heat->shift) * t->bands;
     i64 kept = 0;
     for (i64 i = 0; i < n; i++) {
         u64 row = ids[i];
@@ -259,44 +319,41 @@ static i64 sift(Table *t, const Piece *piece, const i64 *ids, i64 n, i64 ahead, 
     /* The ids that follow are only prefetched for, but that too indexes the map. */
     for (i64 i = 0; i < 2 * AHEAD; i++)
         rows[kept + i] = i < ahead && (u64)ids[n + i] < held ? ids[n + i] : 0;
-    for (i64 window = t->lookups >> halvings; window << halvings < t->lookups + kept; window++) {
-        u64 at = (window << halvings | (mix(window) & (((u64)1 << halvings) - 1))) - t->lookups;
-        if (at < (u64)kept) push_pair(t->lookup_sample, rows[at], piece->step);
-    }
+    sample_lookups(t->lookup_sample, rows, kept, t->lookups, 2 * piece->step, -1, INT64_MAX);
     t->lookups += kept;
     t->eval_lookups += piece->evaluating * kept;
     t->scored += piece->scored * kept;
     return kept;
 }
 
-/* Returns whether a contender has earned a record. Most tables are `plain`: they have a direct map
+/* Returns whether a candidate has earned a record. Most tables are `plain`: they have a direct map
  * and no sample, and are training. They get a copy of this loop with those tests left out. */
 INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, const int plain) {
     Store s = *t->store;
-    if (plain) s.bits = s.halvings = 0;
+    if (plain) s.bits = s.level = 0;
     Row *records = (Row *)s.records;
     uint32_t *reached = t->reached;
     const i32 step = piece->step, scored = plain ? 0 : piece->scored, first = scored ? ~step : step;
-    const i64 bar = t->bar, evaluating = plain ? 0 : piece->evaluating;
-    /* A row is traced if its global number times SPREAD is in the top of the signed range. */
-    const u64 traced_span = UINT64_MAX >> t->reuse_trace->halvings;
-    const u64 traced_origin = (u64)INT64_MAX - t->first_row * SPREAD;
+    const i64 bar = t->heavy->bar, evaluating = plain ? 0 : piece->evaluating;
+    /* A row is traced if its global number is in the even sample. */
+    const u64 traced_span = UINT64_MAX >> t->reuse_trace->level;
+    const u64 traced_origin = from_top(t->first_row);
     int earned = 0;
     for (i64 i = 0; i < n; i++) {
         PREFETCH(s.map, 4 * home(&s, rows[i + 2 * AHEAD]));
         PREFETCH(records, sizeof(Row) * s.map[home(&s, rows[i + AHEAD])]);
         u64 row = rows[i];
         int traced = traced_origin - row * SPREAD <= traced_span;
-        int sampled = in_sample(row, s.halvings);
+        int sampled = in_sample(row, s.level);
         i32 *place = entry(&s, row), slot = *place;
         if (slot < 0) {
             if (!sampled) {
                 if (traced) push_pair(t->reuse_trace, row + t->first_row, step);
-                earned |= contend(t, row, piece);
+                earned |= count_candidate(t, row, piece);
                 continue;
             }
             records[slot = *place = t->store->size++] = (Row){row, {0, 0}, first, -1};
-            if (in_sample(row, t->row_sample->halvings)) push(t->row_sample, row);
+            if (in_sample(row, t->row_sample->level)) push(t->row_sample, row);
         }
         Row *own = records + slot;
         if (RARELY(traced) && own->last_step != step)
@@ -304,14 +361,14 @@ INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, cons
         own->last_step = step;
         i64 total = own->lookups[0] + own->lookups[1] + 1;
         own->lookups[evaluating]++;
-        if (RARELY(total == bar)) push(t->heavy, row);
+        if (RARELY(total == bar)) push(&t->heavy->rows, row);
         if (!sampled && total == 1) own->first_step = first;
         if (RARELY(own->first_step < 0)) {
             if (!scored) own->first_step ^= -1;
             if (sampled) t->untrained += scored ? 1 : 1 - total;
         }
         if (!sampled) continue;
-        /* The groups of count/_histogram.py. Group 0 takes what the others do not. */
+        /* The groups of count/_estimates.py. Group 0 takes what the others do not. */
         reached[total < EXACT_GROUPS ? total : 0]++;
         if (RARELY(total % 64 == 0) && total >= EXACT_GROUPS) {
             int shift = 58 - __builtin_clzll(total);
@@ -322,12 +379,10 @@ INLINE int count_rows(Table *t, const Piece *piece, const i64 *rows, i64 n, cons
     return earned;
 }
 
-INLINE int is_full(const List *list) { return list->size >= list->capacity; }
-
 static int needs_room(const Table *t, i64 step) {
-    if (step >= t->steps_covered) return 1;
+    if (step >= t->heat->covered) return 1;
     const Store *s = t->store;
-    return (s->size + BATCH > s->capacity && s->capacity < s->rows) || is_full(t->heavy) ||
+    return (s->size + BATCH > s->capacity && s->capacity < s->rows) || is_full(&t->heavy->rows) ||
            is_full(t->row_sample) || is_full(t->lookup_sample) || is_full(t->reuse_trace);
 }
 
@@ -341,7 +396,7 @@ static i64 count_span(Table **tables, Piece *pieces, i64 first, i64 n, const i64
             i64 start = piece->start;
             piece->start = piece->stop - start > BATCH ? start + BATCH : piece->stop;
             i64 kept = sift(t, piece, ids + start, piece->start - start, end - piece->start, rows);
-            int plain = !(t->store->bits || t->store->halvings || piece->evaluating | piece->scored);
+            int plain = !(t->store->bits || t->store->level || piece->evaluating | piece->scored);
             if (plain ? count_rows(t, piece, rows, kept, 1) : count_rows(t, piece, rows, kept, 0))
                 return piece - pieces;
         }
@@ -374,6 +429,16 @@ i64 count(Table **tables, Piece *pieces, i64 *spans, i64 n, const i64 *ids, i64 
     work_on(&work);
     while (started) pthread_join(others[--started], NULL);
     return n;
+}
+
+/* A hash of each bag's values and their order. The lengths add up to no more than there are. */
+i64 hash_bags(const i64 *values, const i64 *lengths, i64 bags, u64 *hashes) {
+    for (i64 bag = 0; bag < bags; values += lengths[bag++]) {
+        u64 sum = 0;
+        for (i64 i = 0; i < lengths[bag]; i++) sum += mix(i * 0x2545F4914F6CDD1Du + values[i]);
+        hashes[bag] = sum;
+    }
+    return bags;
 }
 
 /* A hash table of positions from 1. It must not hash by SPREAD, which chose a trace's rows and

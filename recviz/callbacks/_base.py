@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from recviz._errors import warn
 from recviz._names import clipped
-from recviz.capture._tracker import Tracker, track
-from recviz.model import warn, world
+from recviz.model import world
+from recviz.tracker._tracker import Tracker, track
 
 _MOST_SAID = 5
 
@@ -40,9 +41,10 @@ class Tracking:
             return
         self._is_attached = True
         if first_step:
-            self.tracker._recording.note(
+            text = (
                 f"Training resumed here: step 0 of this run is the trainer's step {first_step:,}."
             )
+            self.tracker._live.attached().notes.add("model", text, quiet=True)
         if self._shows and not world()[0]:
             self.tracker.show()
 
@@ -63,10 +65,10 @@ class Tracking:
         """With no dashboard, this is where the user hears of what is wrong."""
         self._detach()
         if self.tracker is not None and not self._shows and not world()[0]:
-            from recviz.run._findings import shown
+            from recviz.analysis._findings import shown
 
-            found = shown(self.tracker._recording.summary())
-            for finding in [own for own in found if own.severity != "info"][:_MOST_SAID]:
+            found = shown(self.tracker._live.summary_now())
+            for finding in [each for each in found if each.severity != "info"][:_MOST_SAID]:
                 warn(f"recviz: {clipped(finding.message, 600)}")
 
     def __getstate__(self) -> dict[str, Any]:

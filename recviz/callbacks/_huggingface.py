@@ -22,7 +22,11 @@ def _loggers() -> list[Any]:
     while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
         frame = frame.f_back
     every = frame.f_locals["self"].callbacks if frame else []
-    return [own for own in every if isinstance(own, tuple(INTEGRATION_TO_CALLBACK.values()))]
+    return [
+        callback
+        for callback in every
+        if isinstance(callback, tuple(INTEGRATION_TO_CALLBACK.values()))
+    ]
 
 
 class HuggingFace(Tracking, TrainerCallback):

@@ -1,11 +1,11 @@
-"""Calls as they wait in a buffer, and their unpacking into each key's ids and bags."""
+"""Calls of modules as they are counted, and their unpacking into each key's ids and bags."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,27 +24,8 @@ def search_flags(ids: int, calls: int) -> int:
     return 0 if calls % SEARCH_PERIOD else SEARCHED | SAMPLED
 
 
-class Pass:
-    """Calls that were made together. What became of them is known only a little later."""
-
-    __slots__ = ("joined", "reached", "step")
-
-    def __init__(self, step: int) -> None:
-        self.step = step
-        # Whether it goes on from the pass before, with no backward pass between; and whether a
-        # backward pass or an optimizer followed.
-        self.joined = self.reached = False
-
-    def may_train(self) -> bool:
-        return True
-
-    def is_open(self) -> bool:
-        """Whether counting should wait, as the answers may yet change."""
-        return False
-
-
 @dataclass(eq=False)
-class Layout:
+class KeyLayout:
     """Where the keys of a module's calls go."""
 
     keys: int
@@ -57,31 +38,58 @@ class Layout:
     # Whatever the caller knows the module by.
     source: Any
 
+    def __deepcopy__(self, memo: object) -> KeyLayout:
+        return self
 
-# A call is a plain tuple, which is the cheapest thing for a hook to make: its Layout, its Pass, its
-# bags per key, its weights or None, and then integers: its flags, the full size of a variable
-# batch, and the start and stop of its ids and of its lengths. Without lengths (-1, -1), it has one
-# key, whose bags are equally long.
-Call = tuple[Layout, Pass, Sequence[int], Any, int, int, int, int, int, int]
+
+class Lookups(NamedTuple):
+    """The ids of one call."""
+
+    layout: KeyLayout
+    ids: np.ndarray
+    # Without them it has one key, whose bags are equally long.
+    lengths: np.ndarray | None
+    # Bags per key.
+    strides: Sequence[int]
+    flags: int
+    weights: np.ndarray | None = None
+    # The full size of a variable batch.
+    examples: int = 0
+
+
+class Outcome(NamedTuple):
+    """What became of a call."""
+
+    step: int
+    trains: bool
+    # The same for the calls that led up to one backward pass.
+    group: int
 
 
 class Batches:
     """The arrays have an entry for each key of each call, in order."""
 
-    def __init__(self, calls: Sequence[Call], ids: np.ndarray, lengths: np.ndarray) -> None:
-        self.layouts, self.passes, strides, self.weights, *numbers = zip(*calls, strict=True)
-        self.ids, self.lengths = ids, lengths
+    def __init__(self, calls: Sequence[Lookups], outcomes: Sequence[Outcome]) -> None:
+        self.layouts, each_ids, each_lengths, strides, flags, self.weights, examples = zip(
+            *calls, strict=True
+        )
+        steps, trains, self.groups = zip(*outcomes, strict=True)
+        given = [lengths for lengths in each_lengths if lengths is not None]
+        self.ids, self.lengths = ids, lengths = _as_one(each_ids), _as_one(given)
+        sizes = np.array(
+            [list(map(len, each_ids)), [-1 if n is None else len(n) for n in each_lengths]]
+        )
+        ends = sizes.clip(min=0).cumsum(axis=1)
+        starts = np.where(sizes < 0, -1, ends - sizes)
         keys = np.array([layout.keys for layout in self.layouts])
         self._first_key = firsts = keys.cumsum() - keys
         self.call = call = np.arange(len(calls)).repeat(keys)
         self.stride = np.fromiter(chain.from_iterable(strides), np.int64, len(call))
         # Set by whoever describes an entry.
         self.padding = np.full(len(call), -1)
-        self.flags, self.examples, ids_at, ids_end, bags_at, bags_end = np.array(numbers)[:, call]
-        # In this order, since a backward pass may be reaching them now.
-        fates = [(each.step, each.may_train(), each.reached) for each in self.passes]
-        self.step, may_train, reached = np.array(fates).T[:, call]
-        self.learns = (reached | may_train & ~self.flags & EVALUATING) > 0
+        (ids_at, bags_at), (ids_end, bags_end) = starts[:, call], ends[:, call]
+        numbers = np.array([flags, examples, steps, trains], np.int64)[:, call]
+        (self.flags, self.examples, self.step), self.learns = numbers[:3], numbers[3] > 0
         self.call_start = ids_at
         # For a key with lengths, where they start.
         self.first_bag = bags_at
@@ -116,14 +124,14 @@ class Batches:
         return [self.layouts[call].source for call in np.flatnonzero(self._left_over)]
 
     def routed(self, routes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From each call's lines, as a Layout has them: entries, targets and padding rows."""
+        """From each call's lines, as a KeyLayout has them: entries, targets and padding rows."""
         call = np.arange(len(routes)).repeat(list(map(len, routes)))
         sound = ~self._malformed[call]
         position, target, padding = np.concatenate(routes)[sound].T
         return self._first_key[call[sound]] + position, target, padding
 
     def pieces(self) -> tuple[np.ndarray, np.ndarray]:
-        """What `Counter.count` takes; and each piece's ids per bag, or 0 if they may differ."""
+        """What `count` takes; and each piece's ids per bag, or 0 if they may differ."""
         key, table, padding = self.routed([layout.counted for layout in self.layouts])
         start, stop = self.start[key], self.stop[key]
         flags = self.flags[key] & EVALUATING, padding, ~self.learns[key]
@@ -143,6 +151,12 @@ class Batches:
         if len(given):
             lengths[(first >= 0).repeat(stride)] = given
         return lengths
+
+
+def _as_one(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    if len(arrays) == 1:
+        return np.ascontiguousarray(arrays[0], np.int64)
+    return np.concatenate([*arrays, np.zeros(0, np.int64)], dtype=np.int64)
 
 
 def _joined(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -1,22 +1,25 @@
-"""Histograms of every feature's strides, bag lengths and repeated bags."""
+"""Every feature's strides, bag lengths and repeated bags, and its traffic over time."""
 
 from __future__ import annotations
 
+import ctypes
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recviz.count._batches import SAMPLED, SEARCH_PERIOD, SEARCHED, Batches, Layout, Pass
-from recviz.count._hashing import mix
-from recviz.count._summary import FeatureSummary, Strays
-from recviz.count._timeline import Timeline, Traffic
+from recviz import _native
+from recviz._native import address
+from recviz.count._batches import SAMPLED, SEARCH_PERIOD, SEARCHED, Batches, KeyLayout
+from recviz.count._records import WINDOWS, FeatureSample, FeatureWindows
+from recviz.count._samplers import LookupSampler, Windows, mix
+from recviz.count._summary import FeatureSummary, OutOfRange
 
 # Above this many (feature, value) cells, sorting is cheaper than a dense histogram.
 _DENSE_CELLS = 1 << 16
-_STRAY_EXAMPLES = 5
+_EXAMPLES = 5
 _POSITION = 0x2545F4914F6CDD1D
 HISTOGRAMS = ("strides", "lengths", "distinct")
 _SUMS = ("examples", "filled_batches", "searched_bags", "filled_bags", "distinct_filled_bags")
@@ -88,6 +91,9 @@ def _distinct_bags(
     values = values[real]
     if len(values) == len(lengths) and lengths.all():
         hashes = values
+    elif _native.built:
+        hashes = np.empty(len(lengths), np.int64)
+        _native.hash_bags(address(values), address(lengths), len(lengths), address(hashes))
     else:
         places = np.arange(len(values)) - (lengths.cumsum() - lengths).repeat(lengths)
         hashes = _run_sums(mix(places * _POSITION + values), lengths)
@@ -102,7 +108,7 @@ def _distinct_bags(
 
 
 def sample_size(memory: int, features: int, ranks: int = 1) -> int:
-    """How many of a feature's lookups its timeline may keep, at 24 bytes each."""
+    """How many of a feature's lookups its timeline may keep, at 16 bytes each."""
     features = max(features, 1)
     size = min(memory // 512 // features, max((1 << 19) // features, 1 << 14), 1 << 17)
     return max(size // ranks, min(size, 2048), 1024)
@@ -115,7 +121,7 @@ def merged(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
     return total
 
 
-class Fed(NamedTuple):
+class Feature(NamedTuple):
     name: str
     # The rows of each table that it feeds; None if its ids are yet to be mapped to rows, and 0 if
     # any id is in range.
@@ -123,10 +129,65 @@ class Fed(NamedTuple):
     takes_variable_batch: bool
 
 
+class Timeline:
+    """For each feature, sums for windows of steps and a sample of up to `most` lookups."""
+
+    def __init__(self, features: int, most: int) -> None:
+        self._windows = Windows(WINDOWS, features, 2, len(FeatureWindows.SUMS))
+        self._samples = [LookupSampler(most) for _ in range(features)]
+        # With padding, which is left out only once it has been picked.
+        self._seen = np.zeros(features, np.int64)
+
+    def add(
+        self, batches: Batches, keys: np.ndarray, features: np.ndarray, sums: np.ndarray
+    ) -> None:
+        """`sums` has those of FeatureWindows for each of the keys."""
+        steps, scored = batches.step[keys], (~batches.learns[keys]).astype(np.int64)
+        self._windows.cover(int(steps.max()))
+        np.add.at(self._windows.sums, (steps >> self._windows.shift, features, scored), sums)
+        order = features.argsort(kind="stable")
+        keys, features, tags = keys[order], features[order], (2 * steps + scored)[order]
+        start, stop = batches.start[keys], batches.stop[keys]
+        before = (stop - start).cumsum() - (stop - start)
+        position = before - before[np.searchsorted(features, features)] + self._seen[features]
+        np.add.at(self._seen, features, stop - start)
+        stretches = np.stack([features, start, stop, position, tags, batches.padding[keys]], axis=1)
+        if _native.built:
+            return self._sample(batches.ids, stretches)
+        for feature, first, last, *rest in stretches.tolist():
+            self._samples[feature].add(batches.ids[first:last], *rest)
+            if self._samples[feature].is_full:
+                self._samples[feature].make_room()
+
+    def _sample(self, ids: np.ndarray, stretches: np.ndarray) -> None:
+        lists = np.array(list(map(ctypes.addressof, self._samples)), np.int64)
+        while len(stretches):
+            done = _native.sample(address(lists), address(stretches), len(stretches), address(ids))
+            if len(stretches := stretches[done:]):
+                self._samples[stretches[0, 0]].make_room()
+
+    def records(self, feature: int, place: int) -> tuple[FeatureWindows, FeatureSample]:
+        """One feature's, which has this `place` among its table's. No `first_step` is known yet."""
+        every, sample = self._windows.sums[:, feature], self._samples[feature]
+        window, scored = np.nonzero(every[:, :, -1])
+        sums = dict(zip(FeatureWindows.SUMS, every[window, scored].T, strict=True))
+        windows = FeatureWindows.of(
+            feature=np.full(len(window), place),
+            step=window << self._windows.shift,
+            scored=scored,
+            **sums,
+        )
+        ids, steps, scored = sample.lookups()
+        places = np.full(len(ids), place, np.int16)
+        return windows, FeatureSample.of(
+            feature=places, step=steps, scored=scored, id=ids, level=sample.level, first_step=-1
+        )
+
+
 class Features:
     """Each use of a feature has a slot. Uses differ in their ids' axes, or their turn in a step."""
 
-    def __init__(self, fed: Sequence[Fed], sample_size: int) -> None:
+    def __init__(self, fed: Sequence[Feature], sample_size: int) -> None:
         """`sample_size` is the most lookups that a feature's timeline keeps."""
         self._fed, self._timeline = fed, Timeline(len(fed), sample_size)
         self._feeding: dict[str, list[int]] = {}
@@ -135,22 +196,22 @@ class Features:
                 self._feeding.setdefault(table, []).append(at)
         limits = (filter(None, feature.tables.values()) for feature in fed)
         self._limits = np.array([min(rows, default=_NO_LIMIT) for rows in limits], np.uint64)
-        self._strays: list[dict[str, Strays]] = [{} for _ in fed]
+        self._out_of_range: list[dict[str, OutOfRange]] = [{} for _ in fed]
         self._slots: dict[tuple[int, object, int], int] = {}
-        self._routes: dict[tuple[Layout, int], np.ndarray] = {}
-        self._pass: Pass | None = None
+        self._routes: dict[tuple[KeyLayout, int], np.ndarray] = {}
+        self._group = -1
         self._calls: dict[object, int] = {}
         self._owners = np.zeros(0, np.int64)
         self._histograms: dict[str, list[dict[int, int]]] = {name: [] for name in HISTOGRAMS}
         self._strides, self._lengths, self._distinct = self._histograms.values()
-        self._sums, self._lasts = (np.zeros((0, len(own)), np.int64) for own in (_SUMS, _LASTS))
+        self._sums, self._lasts = (np.zeros((0, len(names)), np.int64) for names in (_SUMS, _LASTS))
 
-    def _route(self, layout: Layout, now: Pass) -> np.ndarray:
+    def _route(self, layout: KeyLayout, group: int) -> np.ndarray:
         """The layout's `described`, with slots in the place of features."""
         if not len(layout.described):
             return layout.described
-        if now is not self._pass:
-            self._pass, self._calls = now, self._calls if now.joined else {}
+        if group != self._group:
+            self._group, self._calls = group, {}
         nth = self._calls[layout] = min(self._calls.get(layout, 0) + 1, _MOST_USES)
         routes = self._routes.get((layout, nth))
         if routes is None:
@@ -170,7 +231,7 @@ class Features:
         self._lasts = np.pad(self._lasts, ((0, more), (0, 0)), constant_values=-1)
 
     def describe(self, batches: Batches) -> None:
-        routes = list(map(self._route, batches.layouts, batches.passes))
+        routes = list(map(self._route, batches.layouts, batches.groups))
         keys, feature, padding = batches.routed(routes)
         if len(self._slots) > len(self._owners):
             self._add_slots()
@@ -180,7 +241,7 @@ class Features:
         stride, step, flags = batches.stride[keys], batches.step[keys], batches.flags[keys]
         sizes = (batches.stop - batches.start)[keys]
         limited = np.flatnonzero((sizes > 0) & (self._limits[self._owners[feature]] < _NO_LIMIT))
-        self._find_strays(batches, keys[limited], self._owners[feature[limited]])
+        self._find_out_of_range(batches, keys[limited], self._owners[feature[limited]])
         _tally(self._strides, feature, stride)
         even = (batches.first_bag[keys] < 0) & (batches.padding[keys] < 0)
         _tally(self._lengths, feature[even], (sizes // stride.clip(min=1))[even], stride[even])
@@ -200,7 +261,7 @@ class Features:
             real, lengths = _real(batches, keys[searched])
             distinct = _distinct_bags(batches, keys[searched], real, lengths)
             _tally(self._distinct, feature[searched], distinct)
-            bags, filled = stride[searched], _run_sums(lengths > 0, stride[searched])
+            bags, filled = stride[searched], (stride - empty)[searched]
             weight = np.where(flags[searched] & SAMPLED, SEARCH_PERIOD, 1)
             found = bags, filled * weight, (distinct - (filled < bags)) * weight
             sums[searched, 2:] = np.stack(found, axis=1)
@@ -208,28 +269,40 @@ class Features:
         np.add.at(self._sums, feature, sums)
         np.maximum.at(self._lasts, feature, np.stack(lasts, axis=1))
 
-    def _find_strays(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
+    def _find_out_of_range(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
         # `reduceat` also goes over what lies between two keys, so they must be in their ids' order.
         order = batches.start[keys].argsort(kind="stable")
         keys, features = keys[order], features[order]
-        # As unsigned numbers, negative ids are the largest. A buffer ends with a spare id.
-        edges = np.stack([batches.start[keys], batches.stop[keys]], axis=1).ravel()
+        # As unsigned numbers, negative ids are the largest.
+        edges = np.stack([batches.start[keys], batches.stop[keys] - 1], axis=1).ravel()
         ids = batches.ids[: edges.max(initial=0) + 1].view(np.uint64)
-        odd = np.maximum.reduceat(ids, edges)[::2] >= self._limits[features]
+        largest = np.maximum(np.maximum.reduceat(ids, edges)[::2], ids[edges[1::2]])
+        odd = largest >= self._limits[features]
         for key, feature in zip(keys[odd].tolist(), features[odd].tolist(), strict=True):
-            own = batches.ids[batches.start[key] : batches.stop[key]]
+            key_ids = batches.ids[batches.start[key] : batches.stop[key]]
             for table, rows in self._fed[feature].tables.items():
-                if rows and len(outside := own[(own < 0) | (own >= rows)]):
-                    known = self._strays[feature].get(table, Strays(table, 0, ()))
+                if rows and len(outside := key_ids[(key_ids < 0) | (key_ids >= rows)]):
+                    known = self._out_of_range[feature].get(table, OutOfRange(table, 0, ()))
                     examples = tuple(dict.fromkeys([*known.examples, *outside[:100].tolist()]))
-                    self._strays[feature][table] = Strays(
-                        table, known.count + len(outside), examples[:_STRAY_EXAMPLES]
+                    self._out_of_range[feature][table] = OutOfRange(
+                        table, known.count + len(outside), examples[:_EXAMPLES]
                     )
 
-    def traffic(self, table: str) -> Traffic:
-        own = self._feeding.get(table, [])
-        is_raw = any(self._fed[at].tables[table] is None for at in own)
-        return self._timeline.traffic([(at, self._fed[at].name) for at in own], is_raw)
+    def of_table(
+        self, table: str, first_steps: Callable[[np.ndarray], np.ndarray]
+    ) -> dict[str, Any]:
+        """A TableSummary's fields about the features that feed it."""
+        feeding = sorted((self._fed[at].name, at) for at in self._feeding.get(table, []))
+        names = tuple(dict.fromkeys(name for name, _ in feeding))
+        is_raw = any(self._fed[at].tables[table] is None for _, at in feeding)
+        parts = [self._timeline.records(at, names.index(name)) for name, at in feeding]
+        sample = FeatureSample.merged([sample for _, sample in parts])
+        return dict(
+            feature_names=names,
+            has_raw_ids=is_raw,
+            feature_windows=FeatureWindows.merged([windows for windows, _ in parts]),
+            feature_sample=sample if is_raw else replace(sample, first_step=first_steps(sample.id)),
+        )
 
     def summaries(self, rank: int) -> list[FeatureSummary]:
         slots: list[list[int]] = [[] for _ in self._fed]
@@ -237,21 +310,28 @@ class Features:
             slots[feature].append(slot)
         sums, lasts = self._sums.tolist(), self._lasts.tolist()
 
-        def summary(feature: int, own: list[int]) -> FeatureSummary:
+        def summary(feature: int, slots_used: list[int]) -> FeatureSummary:
             name, tables, takes_variable_batch = self._fed[feature]
             facts: dict[str, Any] = {
-                **{key: sum(sums[slot][at] for slot in own) for at, key in enumerate(_SUMS)},
-                **{key: max([-1, *(lasts[s][at] for s in own)]) for at, key in enumerate(_LASTS)},
-                "strays": tuple(self._strays[feature].values()),
+                **{key: sum(sums[slot][at] for slot in slots_used) for at, key in enumerate(_SUMS)},
+                **{
+                    key: max([-1, *(lasts[s][at] for s in slots_used)])
+                    for at, key in enumerate(_LASTS)
+                },
+                "out_of_range": tuple(self._out_of_range[feature].values()),
                 "takes_variable_batch": takes_variable_batch,
             }
             for key, kind in self._histograms.items():
-                facts[key] = dict(kind[own[0]] if len(own) == 1 else merged(kind[s] for s in own))
+                facts[key] = dict(
+                    kind[slots_used[0]]
+                    if len(slots_used) == 1
+                    else merged(kind[s] for s in slots_used)
+                )
             return FeatureSummary(name, tuple(tables), rank, **facts)
 
         return [
-            replace(summary(at, own), uses=tuple(summary(at, [slot]) for slot in own))
-            if own[1:]
-            else summary(at, own)
-            for at, own in enumerate(slots)
+            replace(summary(at, slots_used), uses=tuple(summary(at, [slot]) for slot in slots_used))
+            if slots_used[1:]
+            else summary(at, slots_used)
+            for at, slots_used in enumerate(slots)
         ]

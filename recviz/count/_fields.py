@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from recviz.count._summary import Field, RowLines
+from recviz.count._summary import Field
 
 # A live summary's fields are judged from up to this many rows, besides the heavy ones.
 FIELD_ROWS = 1 << 16
@@ -78,7 +77,7 @@ class FieldCounts:
         if self.is_over or not (self._names or self._has_fields()):
             return ()
         order, starts = self._groups()
-        names = self._names or [_name(sorted(own)) for own in np.split(order, starts[1:])]
+        names = self._names or [_name(sorted(group)) for group in np.split(order, starts[1:])]
         lookups, scored = np.add.reduceat(self._counts[:, order], starts, axis=1).tolist()
         firsts = [0, *self._low[order][starts][1:].tolist()]
         sizes = np.diff([*firsts, self._rows]).tolist()
@@ -91,21 +90,3 @@ def _name(columns: list[int]) -> str:
     if columns[-1] - columns[0] == len(columns) - 1:
         return f"columns {columns[0]}–{columns[-1]}"
     return f"columns {', '.join(map(str, columns[:3]))}{'…' * (len(columns) > 3)}"
-
-
-def field_of(fields: tuple[Field, ...], rows: np.ndarray) -> np.ndarray:
-    """The index of each row's field."""
-    return np.searchsorted([field.first_row for field in fields], rows, side="right") - 1
-
-
-def with_rows(fields: tuple[Field, ...], lines: RowLines, weights: np.ndarray) -> tuple[Field, ...]:
-    """With `touched` and `untrained`, from lines that each stand for `weights` rows."""
-    which, cold = field_of(fields, lines.row), ~lines.trained & (lines.count_from < 0)
-    touched, untrained = (
-        np.bincount(which, values * weights, len(fields)).astype(np.int64).tolist()
-        for values in (lines.lookups > 0, lines.lookups * cold)
-    )
-    return tuple(
-        replace(field, touched=min(rows, field.rows), untrained=min(lookups, field.scored))
-        for field, rows, lookups in zip(fields, touched, untrained, strict=True)
-    )

@@ -2,66 +2,42 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-GROUPS = ALL, HOT, RARE = (0, 1, 2)
-MEASURES = ("norm_p50", "norm_max", "update_ratio", "effective_rank", "dims_95", "mean_cosine")
-# A group of `rows` rows after `step`, of which `read` were read. What is not known is NaN.
-POINT = np.dtype(
-    [
-        *(("step", "i4"), ("group", "i1"), ("rows", "i8"), ("read", "i8")),
-        *((name, "f8") for name in MEASURES),
-        ("exact", "?"),
-    ]
-)
-# The share of a group's variance that lies along one of its principal components, now.
-COMPONENT = np.dtype([("group", "i1"), ("component", "i4"), ("share", "f4")])
+from recviz.count._records import ALL, FOLLOWED, HOT, RARE, TYPICAL, Health, RowHistory, Spectrum
+
 # A spectrum takes about this many multiplications at most, 10 ms. More rows are sampled further,
 # but a wide table needs twice as many rows as columns, and the widest have no spectrum.
 _MOST_WORK, _WIDEST = 1 << 27, 512
 # OpenBLAS does a product of up to this many on the calling thread.
 _SMALL_PRODUCT, _TILE = 1 << 18, 72
 _MOST_COMPONENTS = 256
+# Rows move with no lookup if this share of the idle ones do, and this many.
+_MOVED_SHARE, _MOVED_ROWS = 0.5, 3
 
 
-@dataclass(frozen=True, eq=False)
-class Health:
-    """`points` are by step, then by group."""
+def rank_share(health: Health, columns: int) -> float | None:
+    """The last effective rank as a share of the columns, if there were rows enough for all."""
+    last = health.last(ALL)
+    if last and last["read"] >= 2 * columns and last["effective_rank"] >= 0:
+        return float(last["effective_rank"]) / columns
+    return None
 
-    points: np.ndarray
-    spectrum: np.ndarray
 
-    @classmethod
-    def none(cls) -> Health:
-        return cls(np.zeros(0, POINT), np.zeros(0, COMPONENT))
-
-    def of(self, group: int) -> np.ndarray:
-        return self.points[self.points["group"] == group]
-
-    def as_estimates(self) -> Health:
-        points = self.points.copy()
-        points["exact"] = False
-        return Health(points, self.spectrum)
-
-    def rank_share(self, columns: int) -> float | None:
-        """The last effective rank as a share of the columns, if there were rows enough for all."""
-        last = self.of(ALL)[-1:]
-        if len(last) and last["read"][0] >= 2 * columns and last["effective_rank"][0] >= 0:
-            return float(last["effective_rank"][0]) / columns
-        return None
-
-    def with_norms(self, norms: np.ndarray, lookups: np.ndarray) -> Health:
-        """The last largest norms from every row's, since a sample may miss a row that blew up."""
-        points, sound = self.points.copy(), np.isfinite(norms) & (lookups > 0)
-        last = points["step"] == points["step"].max(initial=0)
-        hot = points[last & (points["group"] == HOT)]["norm_max"].max(initial=0)
-        if (largest := float(norms.max(initial=0, where=sound))) > hot * (1 + 1e-6):
-            points["norm_max"][last & (points["group"] != HOT)] = largest
-        return Health(points, self.spectrum)
+def with_largest_norm(health: Health, norms: np.ndarray) -> Health:
+    """The last largest norms from every row's, since a sample may miss a row that blew up."""
+    last = health.step == health.step.max(initial=0)
+    largest = float(norms.max(initial=0, where=np.isfinite(norms)))
+    if largest <= health.norm_max[last & (health.group == HOT)].max(initial=0) * (1 + 1e-6):
+        return health
+    return replace(
+        health, norm_max=np.where(last & (health.group != HOT), largest, health.norm_max)
+    )
 
 
 def norms(values: np.ndarray) -> np.ndarray:
@@ -73,7 +49,7 @@ def norms(values: np.ndarray) -> np.ndarray:
     return np.asarray(found)
 
 
-class Part(NamedTuple):
+class RowGroup(NamedTuple):
     """The `values` of some of a group's `rows` rows: all, or a uniform sample."""
 
     values: np.ndarray
@@ -100,9 +76,9 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 class _Sums:
-    """Over a Part's finite rows, each of which stands for `weight` rows."""
+    """Over a RowGroup's finite rows, each of which stands for `weight` rows."""
 
-    def __init__(self, part: Part, by_columns: bool) -> None:
+    def __init__(self, part: RowGroup, by_columns: bool) -> None:
         self.part, self.weight = part, part.rows / max(len(part.values), 1)
         sizes, values = norms(part.values).astype(np.float64), part.values
         if not (finite := sizes < 1e100).all():  # Beyond that, sums of squares may overflow.
@@ -118,16 +94,16 @@ class _Sums:
 
 def _squares(parts: list[_Sums], by_columns: bool) -> np.ndarray | None:
     """The squares of the singular values, falling: of the rows, and of the rows less their mean."""
-    read, dim = sum(len(own.norms) for own in parts), parts[0].values.shape[1]
-    is_whole = all(own.weight == 1 for own in parts if len(own.norms))
+    read, dim = sum(len(sums.norms) for sums in parts), parts[0].values.shape[1]
+    is_whole = all(sums.weight == 1 for sums in parts if len(sums.norms))
     if read < 2 or (not is_whole and read < 2 * dim):  # So small a sample would seem to lack rank.
         return None
     if by_columns:
-        moments = sum((own.moments for own in parts[1:]), parts[0].moments)
-        plain, rows = moments[2:], sum(own.weight * len(own.norms) for own in parts)
+        moments = sum((sums.moments for sums in parts[1:]), parts[0].moments)
+        plain, rows = moments[2:], sum(sums.weight * len(sums.norms) for sums in parts)
         centred = plain - moments[1][:, None] * (moments[1] / rows)
     elif is_whole and read * read * dim <= _MOST_WORK:
-        columns = np.concatenate([own.values for own in parts]).T
+        columns = np.concatenate([sums.values for sums in parts]).T
         means = (plain := _products(columns, columns)).mean(axis=0)
         centred = plain - means - means[:, None] + means.mean()
     else:
@@ -137,9 +113,9 @@ def _squares(parts: list[_Sums], by_columns: bool) -> np.ndarray | None:
 
 
 def _median(parts: list[_Sums]) -> float:
-    sizes = np.concatenate([own.norms for own in parts])
+    sizes = np.concatenate([sums.norms for sums in parts])
     order = sizes.argsort(kind="stable")  # It only has to merge two sorted runs.
-    weights = np.array([own.weight for own in parts]).repeat([len(own.norms) for own in parts])
+    weights = np.array([sums.weight for sums in parts]).repeat([len(sums.norms) for sums in parts])
     ranks = weights[order].cumsum()
     middle = ranks.searchsorted([ranks[-1] / 2, (ranks[-1] + 0.5) / 2]).clip(max=len(order) - 1)
     return float(sizes[order[middle]].sum()) / 2
@@ -147,15 +123,15 @@ def _median(parts: list[_Sums]) -> float:
 
 def _cosine(parts: list[_Sums]) -> float:
     """The mean over pairs of different rows."""
-    total = sum((own.moments[0] for own in parts[1:]), parts[0].moments[0])
-    alone = sum(own.weight**2 * own.pointing for own in parts)
-    pairs = sum(own.weight * own.pointing for own in parts) ** 2 - alone
+    total = sum((sums.moments[0] for sums in parts[1:]), parts[0].moments[0])
+    alone = sum(sums.weight**2 * sums.pointing for sums in parts)
+    pairs = sum(sums.weight * sums.pointing for sums in parts) ** 2 - alone
     return float(max(min((total @ total - alone) / pairs, 1), -1)) if pairs > 0 else np.nan
 
 
 def _group(parts: list[_Sums], squares: np.ndarray | None) -> tuple[tuple[object, ...], np.ndarray]:
-    """A POINT from `rows` on, and the shares of the variance."""
-    rows, read = sum(own.part.rows for own in parts), sum(len(own.part.values) for own in parts)
+    """A record of Health from `rows` on, and the shares of the variance."""
+    rows, read = sum(sums.part.rows for sums in parts), sum(len(sums.part.values) for sums in parts)
     rank, dims, shares = np.nan, np.nan, np.zeros(0)
     if squares is not None:
         singular, variance = np.sqrt(squares[0][squares[0] > 0]), squares[1].sum()
@@ -163,13 +139,13 @@ def _group(parts: list[_Sums], squares: np.ndarray | None) -> tuple[tuple[object
         rank = np.exp(-(singular @ np.log(singular))) if len(singular) else 0.0
         shares = squares[1] / variance if variance else shares
         dims = 1 + int(shares.cumsum().searchsorted(0.95 - 1e-12)) if variance else 0
-    size = sum(own.weight * own.part.size for own in parts)
-    ratio = (sum(own.weight * own.part.moved for own in parts) / size) ** 0.5 if size else np.nan
-    sizes = _median(parts), max(own.norms[-1] for own in parts if len(own.norms))
+    size = sum(sums.weight * sums.part.size for sums in parts)
+    ratio = (sum(sums.weight * sums.part.moved for sums in parts) / size) ** 0.5 if size else np.nan
+    sizes = _median(parts), max(sums.norms[-1] for sums in parts if len(sums.norms))
     return (rows, read, *sizes, ratio, rank, dims, _cosine(parts), read == rows), shares
 
 
-def health_of(step: int, hot: Part, rare: Part) -> Health:
+def health_of(step: int, hot: RowGroup, rare: RowGroup) -> tuple[Health, Spectrum]:
     """Rows that are not finite are left out."""
     dim = hot.values.shape[1]
     by_columns = dim <= min(len(hot.values) + len(rare.values), _WIDEST)
@@ -179,13 +155,42 @@ def health_of(step: int, hot: Part, rare: Part) -> Health:
             p._replace(values=p.values[:: len(p.values) // most or 1]) for p in (hot, rare)
         )
     both = [_Sums(part, by_columns) for part in (hot, rare)]
-    points, spectra = [], [np.zeros(0)] * len(GROUPS)
-    for group, parts in zip(GROUPS, (both, both[:1], both[1:]), strict=True):
-        if any(len(own.norms) for own in parts):
+    points, spectra = [], [np.zeros(0)] * 3
+    for group, parts in zip((ALL, HOT, RARE), (both, both[:1], both[1:]), strict=True):
+        if any(len(sums.norms) for sums in parts):
             point, shares = _group(parts, _squares(parts, by_columns))
             points.append((step, group, *point))
             spectra[group] = shares[:_MOST_COMPONENTS]
-    spectrum = np.empty(sum(sizes := list(map(len, spectra))), COMPONENT)
-    spectrum["group"], spectrum["share"] = np.repeat(GROUPS, sizes), np.concatenate(spectra)
-    spectrum["component"] = [number for size in sizes for number in range(1, size + 1)]
-    return Health(np.array(points, POINT), spectrum)
+    sizes, names = list(map(len, spectra)), Health.empty().columns()
+    spectrum = Spectrum.of(
+        group=np.repeat((ALL, HOT, RARE), sizes),
+        component=np.concatenate([np.arange(1, size + 1) for size in sizes]),
+        share=np.concatenate(spectra),
+    )
+    columns = dict(zip(names, zip(*points, strict=True), strict=True)) if points else names
+    return Health.of(**columns), spectrum
+
+
+class IdleMovement(NamedTuple):
+    moved: int
+    idle: int
+    # Whether these rows had never been looked up, so that no momentum can have moved them.
+    untouched: bool
+
+
+def idle_movement(history: RowHistory, checkpoints: Sequence[int]) -> IdleMovement | None:
+    """Over three checkpoints, since a late update or a loaded checkpoint moves a row once."""
+    usable = (history.kind != FOLLOWED) & history.measured & np.isfinite(history.drift)
+    keys = history.row * 2 + (history.kind == TYPICAL)
+    first, second, third = (np.flatnonzero(usable & (history.step == step)) for step in checkpoints)
+    third = third[history.last_step[third] <= checkpoints[0]]
+    common, a, b = np.intersect1d(keys[third], keys[second], True, return_indices=True)
+    _, both, c = np.intersect1d(common, keys[first], True, return_indices=True)
+    first, second, third = first[c], second[b[both]], third[a[both]]
+    drift, touched = history.drift, history.kind[third] == TYPICAL
+    moved = (drift[first] != drift[second]) & (drift[second] != drift[third])
+    for among, untouched in ((~touched, True), (touched, False)):
+        some, out_of = int((moved & among).sum()), int(among.sum())
+        if some >= _MOVED_ROWS and some >= _MOVED_SHARE * out_of:
+            return IdleMovement(some, out_of, untouched)
+    return None

@@ -1,252 +1,66 @@
-"""The Summary: all that is known of a run but its rows, in a size that does not grow with them.
+"""The Summary: all that is known of a run at one moment. It never changes.
 
-Whatever is live reads this alone. Rows are global.
+A live one has a bounded sample of each table's rows. That of a Run has every row that was kept.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 
+from recviz._errors import Note
 from recviz._names import resolve
-from recviz.count._hashing import in_sample
-from recviz.count._health import Health
-from recviz.count._timeline import Traffic
-
-# The kinds of rows in a RowHistory: a uniform sample of the touched rows, the hottest and the
-# user's own choice, and a few rows that were never looked up.
-TYPICAL, FOLLOWED, UNTOUCHED = 0, 1, 2
-# How many of a table's hottest rows keep their counts and drift, however short memory is.
-HEAVY = 256
-# Fewer lookups than this are chance, and make no row heavy.
-LEAST_HEAVY = 16
-# The raw id of a row that has none.
-NO_ID = -1
-# A heatmap has at most this many bands and columns.
-_HEAT_SIDE = 128
-
-
-def heat_shift(extent: int) -> int:
-    """log2 of the width of a heatmap's cells, over `extent` rows or steps."""
-    return (max(extent - 1, 0) // _HEAT_SIDE).bit_length()
-
-
-def heat_of(
-    step: np.ndarray, row: np.ndarray, lookups: object, steps: int, rows: int
-) -> np.ndarray:
-    """A TableSummary's `heat`, from lookups by step and row."""
-    across, down = heat_shift(steps), heat_shift(rows)
-    heat = np.zeros((((steps - 1) >> across) + 1, (max(rows - 1, 0) >> down) + 1), np.int64)
-    np.add.at(heat, (step >> across, row >> down), np.asarray(lookups))
-    return heat
-
-
-def least(values: np.ndarray, most: int | None) -> np.ndarray:
-    """The first `most` of a stable argsort, without sorting the rest. There must be no NaN."""
-    if most is None or not 0 < most < len(values):
-        return np.argsort(values, kind="stable")[:most]
-    near = np.flatnonzero(values <= np.partition(values, most - 1)[most - 1])
-    return near[np.argsort(values[near], kind="stable")[:most]]
+from recviz.count._records import (
+    DriftCurve,
+    DriftPoint,
+    EarlierReuse,
+    FeatureSample,
+    FeatureWindows,
+    Health,
+    Heat,
+    IdPairs,
+    Labels,
+    LookupSample,
+    Popularity,
+    ReuseTrace,
+    RowHistory,
+    RowStats,
+    RowValues,
+    Spectrum,
+    Vectors,
+)
+from recviz.count._samplers import in_sample
+from recviz.count._schema import (
+    AS_RATE,
+    FIRST,
+    JOIN,
+    MAX,
+    MIN,
+    NESTED,
+    SUM,
+    Rule,
+    fact,
+    group,
+    merged_facts,
+)
 
 
-@dataclass(frozen=True)
-class Labels:
-    """Names for some of a table's rows: `text[i]` names `rows[i]`, and `rows` is sorted."""
-
-    rows: np.ndarray
-    text: np.ndarray
-
-    def of(self, rows: np.ndarray) -> list[str | None]:
-        if not len(self.rows):
-            return [None] * len(rows)
-        at = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
-        return list(np.where(self.rows[at] == rows, self.text[at], np.array(None)))
-
-    def by_row(self, rows: np.ndarray, raw_ids: np.ndarray) -> Labels:
-        """These are keyed by raw id. The result is keyed by the sorted `rows` that have those."""
-        named = np.isin(raw_ids, self.rows) & (raw_ids != NO_ID)
-        return Labels(rows[named], self.text[np.searchsorted(self.rows, raw_ids[named])])
-
-
-def find_row(row: object, table: str, rows: int, labels: Labels | None) -> int:
+def find_row(row: object, table: str, rows: int, labels: Labels) -> int:
     """The row that a user means by a number or by a label."""
     if isinstance(row, Integral) and 0 <= int(row) < rows:
         return int(row)
     if not isinstance(row, str):
         raise ValueError(f"{row!r} is not a row of {table!r}. Give a label, or 0 to {rows - 1:,}.")
-    matches = [] if labels is None else labels.rows[labels.text == row].tolist()
+    matches = labels.row[labels.label == row].tolist()
     if len(matches) != 1:
         found = f"rows {matches[:5]} share" if matches else "no row has"
         raise ValueError(f"In {table!r}, {found} the label {row!r}. Give the row's number.")
     return int(matches[0])
-
-
-@dataclass(frozen=True)
-class RowLines:
-    """One entry per row, sorted by row. `drift` means nothing where `measured` is false."""
-
-    row: np.ndarray
-    count: np.ndarray
-    eval_count: np.ndarray
-    first_step: np.ndarray
-    last_step: np.ndarray
-    drift: np.ndarray
-    # For a row that turned heavy late, the steps from which it is known. Otherwise -1.
-    count_from: np.ndarray
-    drift_from: np.ndarray
-    measured: np.ndarray
-    # True for a uniform sample of the rows with a drift. Others may be here for standing out.
-    typical: np.ndarray
-    # Whether any of its lookups could train it.
-    trained: np.ndarray
-    # Where ids are remapped to rows, the id that has the row now.
-    raw_id: np.ndarray
-    # -1 where the row was not read.
-    norm: np.ndarray
-
-    @property
-    def lookups(self) -> np.ndarray:
-        return np.asarray(self.count + self.eval_count)
-
-    def lookups_of(self, rows: np.ndarray) -> np.ndarray:
-        """0 for a row that has no line."""
-        at = np.searchsorted(self.row, rows)
-        return np.asarray(np.append(self.lookups, 0)[at] * (np.append(self.row, -1)[at] == rows))
-
-    def __getitem__(self, chosen: np.ndarray | slice) -> RowLines:
-        return RowLines(*(column[chosen] for column in vars(self).values()))
-
-    def __len__(self) -> int:
-        return len(self.row)
-
-
-@dataclass(frozen=True)
-class Popularity:
-    """Groups of rows with about equal lookups, the hottest first.
-
-    Group i has `rows[i]` rows with `lookups[i]` in all, and `least[i]` or more each. If counts are
-    sampled, the groups of `heavy` lookups or more are known row by row, and the rest are estimates.
-    """
-
-    least: np.ndarray
-    rows: np.ndarray
-    lookups: np.ndarray
-    heavy: float
-
-
-@dataclass(frozen=True)
-class LookupSample:
-    """A uniform sample of single lookups, each standing for `weight` of them."""
-
-    step: np.ndarray
-    row: np.ndarray
-    # All lookups of that row in the whole run; 0 where the row's count was not kept.
-    total: np.ndarray
-    weight: int
-
-
-@dataclass(frozen=True)
-class ReuseTrace:
-    """Each step's distinct rows in order of first lookup, for the rows `in_trace` at `halvings`.
-
-    It is complete from `first_step`. Earlier entries are each row's last lookup before that, which
-    is what a cache held then. A row whose count is not kept can appear twice in a step.
-    """
-
-    step: np.ndarray
-    row: np.ndarray
-    halvings: int
-    first_step: int
-    # An estimate for the steps before `first_step`: `reuse_lookups[i]` of their entries came after
-    # about `reuse_distance[i]` other rows since their own last, or for -1, came for the first time.
-    reuse_distance: np.ndarray
-    reuse_lookups: np.ndarray
-
-
-@dataclass(frozen=True)
-class RowHistory:
-    """A few rows as they stood at each checkpoint, sorted by step.
-
-    FOLLOWED rows are kept for every checkpoint, and for the last step. The other kinds are kept for
-    the last three and the first three that showed `idle_movement`, and in one rank's part of a job
-    TYPICAL rows for all, so that parts can merge.
-    """
-
-    step: np.ndarray
-    kind: np.ndarray
-    row: np.ndarray
-    # So far, in training and evaluation.
-    lookups: np.ndarray
-    # -1 if never looked up.
-    last_step: np.ndarray
-    # For UNTOUCHED rows, from the first checkpoint.
-    drift: np.ndarray
-    measured: np.ndarray
-    # TYPICAL rows are those `in_sample` at this many, counted from their shard's first row.
-    halvings: np.ndarray
-
-    @classmethod
-    def none(cls) -> RowHistory:
-        return cls(*(np.zeros(0, kind) for kind in ("i4", "i1", "i8", "i8", "i4", "f8", "?", "i1")))
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """The hottest rows that have a drift, at the start and now: float32 [rows, columns]."""
-
-    row: np.ndarray
-    start: np.ndarray
-    now: np.ndarray
-
-    @classmethod
-    def none(cls, dim: int) -> Vectors:
-        return cls(np.zeros(0, np.int64), *np.zeros((2, 0, dim), np.float32))
-
-
-@dataclass(frozen=True)
-class DriftPoint:
-    """Quantiles of drift after `step`, over the rows looked up by then or a sample of them."""
-
-    step: int
-    p50: float
-    p90: float
-    p99: float
-    max: float
-    exact: bool
-
-
-def drift_point(step: int, sample: np.ndarray, known: np.ndarray, exact: bool) -> DriftPoint | None:
-    """Quantiles of a uniform `sample` of drifts, and the largest `known`. NaN ranks highest."""
-    if not len(sample):
-        return None
-    ranked, quantiles = np.sort(sample), []
-    for share in (0.5, 0.9, 0.99):
-        at, part = divmod((len(ranked) - 1) * share, 1)
-        low, high = float(ranked[int(at)]), float(ranked[int(at) + (part > 0)])
-        quantiles.append(low if low == high else low + (high - low) * part)
-    p50, p90, p99 = quantiles
-    return DriftPoint(step, p50, p90, p99, float(known.max()), exact)
-
-
-@dataclass(frozen=True)
-class IdPairs:
-    """Where ids are remapped: each id that came to a row `in_sample` at `halvings`, and how often.
-
-    Ids that there was no room for have no entry, but their lookups have one with NO_ID.
-    """
-
-    raw_id: np.ndarray
-    row: np.ndarray
-    lookups: np.ndarray
-    halvings: int
-
-    @classmethod
-    def none(cls) -> IdPairs:
-        nothing = np.zeros(0, np.int64)
-        return cls(nothing, nothing, nothing, 0)
 
 
 @dataclass(frozen=True)
@@ -267,13 +81,22 @@ class Field:
     """A range of a table's rows that serves one field."""
 
     name: str
-    first_row: int
-    rows: int
-    lookups: int
+    first_row: int = fact(MIN)
+    rows: int = fact(FIRST)
+    lookups: int = fact(SUM)
     # The lookups that could not train, and those of them whose row no lookup has trained.
-    scored: int
-    untrained: int = 0
-    touched: int = 0
+    scored: int = fact(SUM)
+    untrained: int = fact(SUM, 0)
+    touched: int = fact(SUM, 0)
+
+
+def merged_fields(parts: Sequence[tuple[Field, ...]]) -> tuple[Field, ...]:
+    """Found fields may start at different rows on each rank, but they must be the same fields."""
+    if len({tuple(field.name for field in fields) for fields in parts}) != 1:
+        return ()
+    fields = [Field(**merged_facts(alike)) for alike in zip(*parts, strict=True)]
+    ends = [*(field.first_row for field in fields[1:]), sum(field.rows for field in parts[0])]
+    return tuple(replace(f, rows=end - f.first_row) for f, end in zip(fields, ends, strict=False))
 
 
 @dataclass(frozen=True)
@@ -283,7 +106,7 @@ class Traits:
     # "tensor" for a module with a `padding_idx`, "batch" for a collection or a kernel.
     takes: str = ""
     # What an id out of range does: it "raises", or it "redirects" to a shard's first row.
-    on_stray: str = ""
+    on_out_of_range: str = fact(FIRST, "", stored="on_stray")
     # Whether the model reads its weight other than by a lookup that is counted.
     read_directly: bool = False
     # Whether rows are slots that ids are mapped to.
@@ -308,106 +131,146 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Signs:
-    """What the readings of a table's weights have shown, besides drift."""
+class ReplicaValues:
+    """One value of each of a few fixed rows after `step`. Other ranks should have the same."""
 
-    # For how many of its latest training steps no row has been seen to move.
-    still_steps: int = 0
-    # Whether some row was not finite before it was tracked.
-    began_broken: bool = False
-    padding_norm: float = 0.0
-    padding_drift: float = 0.0
-    # One value of each of a few fixed rows at the last checkpoints, as [step, values], where other
-    # ranks should have the same; and in a merged run, how far apart the ranks' are.
-    replica_values: tuple[tuple[int, tuple[float, ...]], ...] = ()
-    replica_gap: float = 0.0
+    step: int
+    values: tuple[float, ...]
 
 
 @dataclass(frozen=True)
+class WeightChecks:
+    """What the readings of a table's weights have shown, besides drift and health."""
+
+    # For how many of its latest training steps no row has been seen to move.
+    still_steps: int = fact(MIN, 0)
+    # Whether some row was not finite before it was tracked.
+    began_broken: bool = fact(MAX, False)
+    padding_norm: float = fact(MAX, 0.0)
+    padding_drift: float = fact(MAX, 0.0)
+    # At the last two checkpoints. A merged run has only how far apart the ranks' are.
+    replica_values: tuple[ReplicaValues, ...] = fact(
+        JOIN,
+        (),
+        codec=(
+            lambda each: [[at.step, at.values] for at in each],
+            lambda stored: tuple(ReplicaValues(step, tuple(values)) for step, values in stored),
+        ),
+    )
+    replica_gap: float = fact(MAX, 0.0)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TableTotals:
     """The part of a table's summary that costs next to nothing to bring up to date."""
 
     name: str
-    aliases: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
     rows: int
     dim: int
     # Whether each rank has all of it and looks up its own batches there.
-    replicated: bool
-    shards: tuple[ShardLoad, ...]
+    replicated: bool = False
+    shards: tuple[ShardLoad, ...] = fact(JOIN)
     # Training and evaluation together; neither padding nor out-of-range ids.
-    lookups: int
-    eval_lookups: int
-    out_of_range: int
-    padding: int
-    touched: int
+    lookups: int = fact(SUM)
+    eval_lookups: int = fact(SUM, 0)
+    # Lookups that could not train, as in evaluation.
+    scored_lookups: int = fact(SUM, 0)
+    out_of_range: int = fact(SUM)
+    padding: int = fact(SUM, 0)
+    touched: int = fact(SUM, 0, derived=True)
     # False if lookups are missing: lost to a fault, or made on a rank that is not here.
-    complete: bool
-    # Counts are kept for the rows `in_sample` at this many: 0 until memory runs short.
-    halvings: int
+    complete: bool = fact(MIN, True, stored="whole")
+    # Whether it is not `complete` only because its ranks last wrote a few steps apart.
+    ranks_apart: bool = False
+    # Of the samples of rows whose counts are kept, and whose drift is. 0 until memory runs short.
+    sample_level: int = fact(MAX, 0, stored="row_sample", codec=AS_RATE)
+    drift_level: int = fact(MAX, 0, stored="drift_sample", codec=AS_RATE)
 
     @property
     def is_exact(self) -> bool:
-        return self.complete and not self.halvings
-
-    def in_sample(self, rows: np.ndarray, halvings: int) -> np.ndarray:
-        """Samples are drawn from each shard's first row."""
-        starts = np.array(sorted({0, *(shard.first_row for shard in self.shards)}))
-        if halvings and len(starts) > 1:
-            rows = rows - starts[np.searchsorted(starts, rows, side="right") - 1]
-        return in_sample(rows, halvings)
-
-
-@dataclass(frozen=True)
-class TableSummary(TableTotals):
-    # The run's steps when this was taken.
-    steps: int
-    # As stored; 4 * dim where the weights cannot be read.
-    row_bytes: int
-    # Whether it has an optimizer or wants a gradient.
-    trainable: bool
-    # Lookups of a managed-collision table's overflow slots; None for other tables.
-    overflow_lookups: int | None
-    # Lookups that could not train, as in evaluation, and those of rows that none has trained.
-    scored_lookups: int
-    untrained_lookups: float
-    traits: Traits
-    signs: Signs
-    fields: tuple[Field, ...]
-    # Among the rows that were read.
-    non_finite_rows: int
-    # Of a sample of touched rows, as a share of their columns; None if too few rows are known.
-    effective_rank_share: float | None
-    # heat[i, j]: lookups in the ith column of steps, of the jth band of rows. See `heat_shift`.
-    heat: np.ndarray
-    popularity: Popularity
-    lookup_sample: LookupSample
-    reuse_trace: ReuseTrace
-    row_history: RowHistory
-    vectors: Vectors
-    # A uniform sample of the touched rows, and the heavy, watched and most moved ones.
-    lines: RowLines
-    # Drift is known for the counted rows that are `in_sample` at this many.
-    drift_halvings: int
-    drift: tuple[DriftPoint, ...]
-    labels: Labels | None
-    traffic: Traffic
-    health: Health
-    pairs: IdPairs
-    # Whether it is not `complete` only because its ranks last wrote a few steps apart.
-    ranks_apart: bool = False
-    heat_is_sampled: bool = False
+        return self.complete and not self.sample_level
 
     @property
     def shares_hold(self) -> bool:
         """Whether rows' shares of its lookups are as in the whole."""
         return self.complete or self.ranks_apart
 
-    def labels_of(self, rows: np.ndarray) -> list[str | None]:
-        return self.labels.of(rows) if self.labels else [None] * len(rows)
+    @property
+    def has_all_columns(self) -> bool:
+        """Of one rank's part. A distance over some of the columns is not the row's drift."""
+        return sum(shard.columns for shard in self.shards) == self.dim
+
+    def in_sample(self, rows: np.ndarray, level: int | np.ndarray) -> np.ndarray:
+        """Samples are drawn from each shard's first row."""
+        starts = np.array(sorted({0, *(shard.first_row for shard in self.shards)}))
+        if len(starts) > 1 and np.any(level):
+            rows = rows - starts[np.searchsorted(starts, rows, side="right") - 1]
+        return in_sample(rows, level)
+
+
+def _union(names: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(sorted({name for some in names for name in some}))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TableSummary(TableTotals):
+    # The run's steps when this was taken.
+    steps: int = fact(MAX, derived=True)
+    # As stored; 4 * dim where the weights cannot be read.
+    row_bytes: int = 0
+    # Whether it has an optimizer or wants a gradient.
+    trainable: bool = False
+    # Lookups of a managed-collision table's overflow slots; None for other tables.
+    overflow_lookups: int | None = fact(SUM, None)
+    # The scored lookups of rows that no lookup has trained.
+    untrained_lookups: float = fact(SUM, 0, derived=True)
+    # Whether the heavy rows are listed beside the sample, as they are since format version 2.
+    keeps_heavy: bool = fact(MIN, True)
+    # Among the rows that were read.
+    non_finite_rows: int = fact(MAX, 0)
+    # Of a sample of touched rows, as a share of their columns; None if too few rows are known.
+    effective_rank_share: float | None = fact(MAX, None)
+    traits: Traits = fact(NESTED, Traits())
+    weight_checks: WeightChecks = fact(NESTED, WeightChecks(), stored="signs")
+    fields: tuple[Field, ...] = ()
+    # The features that feed it, and whether their ids are yet to be mapped to rows.
+    feature_names: tuple[str, ...] = fact(Rule(_union), (), stored="features")
+    has_raw_ids: bool = fact(MAX, False, stored="raw_features")
+
+    # Groups are thinned in this order, and each may look at those before it.
+    row_history: RowHistory = group(RowHistory)
+    row_stats: RowStats = group(RowStats)
+    row_values: RowValues = group(RowValues)
+    labels: Labels = group(Labels)
+    heat: Heat = group(Heat)
+    popularity: Popularity = group(Popularity)
+    lookup_sample: LookupSample = group(LookupSample)
+    reuse_trace: ReuseTrace = group(ReuseTrace)
+    earlier_reuse: EarlierReuse = group(EarlierReuse)
+    pairs: IdPairs = group(IdPairs)
+    feature_windows: FeatureWindows = group(FeatureWindows)
+    feature_sample: FeatureSample = group(FeatureSample)
+    drift_curve: DriftCurve = group(DriftCurve)
+    health: Health = group(Health)
+    spectrum: Spectrum = group(Spectrum)
+
+    @cached_property
+    def drift(self) -> tuple[DriftPoint, ...]:
+        return tuple(self.drift_curve.points())
+
+    @cached_property
+    def vectors(self) -> Vectors:
+        return self.row_values.vectors(self.dim)
+
+    def typical(self, stats: RowStats) -> np.ndarray:
+        """Which of these are a uniform sample of the touched rows with a drift."""
+        sampled = self.in_sample(stats.row, max(stats.level, self.drift_level))
+        return np.asarray(sampled & stats.measured & (stats.lookups > 0))
 
 
 @dataclass(frozen=True)
-class Strays:
+class OutOfRange:
     """A feature's ids that lie outside one of its tables, and the first few of them."""
 
     table: str
@@ -436,7 +299,7 @@ class FeatureSummary:
     last_filled_step: int
     last_step: int
     last_training_step: int
-    strays: tuple[Strays, ...]
+    out_of_range: tuple[OutOfRange, ...] = fact(JOIN, stored="strays")
     # Bags with an id, and the distinct ones of each batch. Estimates, if not all were searched.
     filled_bags: int = 0
     distinct_filled_bags: int = 0
@@ -496,8 +359,7 @@ class Summary:
     features: tuple[FeatureSummary, ...]
     # Every rank of the job, in order.
     ranks: tuple[RankState, ...]
-    # Sentences for the user: faults, modules left out, sampling, absent ranks.
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     # The kinds of finding that the user does not want to see.
     muted: tuple[str, ...] = ()
     # The Unix time of the latest step, or with none, of attaching. Older stored runs have none.
@@ -512,6 +374,14 @@ class Summary:
 
     def named(self, name: str) -> TableSummary:
         return self.tables[self.index(name)]
+
+    def with_tables(self, tables: Iterable[TableSummary]) -> Summary:
+        """With these for all of its tables."""
+        tables = tuple(tables)
+        return replace(self, totals=tables, tables=tables)
+
+    def with_notes(self, *notes: Note) -> Summary:
+        return replace(self, notes=(*self.notes, *notes))
 
     def loads(self) -> list[int]:
         """For each rank, the lookups of all its shards."""

@@ -13,7 +13,7 @@ from recviz._names import listing
 from recviz.model import Table, is_ids
 
 
-class Share(NamedTuple):
+class TableShare(NamedTuple):
     table: Table
     # Local rows, without those that other ranks hold.
     ids: Tensor
@@ -54,7 +54,7 @@ def _split_values(embeddings: Any, ids: Sequence[Tensor], tables: Sequence[Table
 
 def split(
     kjt: Any, feeds: Mapping[str, Sequence[Table]], raw_ids: Any, *embeddings: Any
-) -> list[Share]:
+) -> list[TableShare]:
     """Raises before anything is recorded. `kjt` has global ids; `embeddings` is optional."""
     if not hasattr(kjt, "length_per_key") or not (is_ids(kjt.values()) or not kjt.values().numel()):
         raise TypeError(
@@ -86,7 +86,9 @@ def split(
                     f"to {table.rows - 1}. Nothing was recorded."
                 )
             local = some - table.first_row
-            own = (local >= 0) & (local < table.held)
-            chosen = (None if each is None else each[own.to(each.device)] for each in (given, raw))
-            shares.append(Share(table, local[own], *chosen))
+            is_held = (local >= 0) & (local < table.held)
+            chosen = (
+                None if each is None else each[is_held.to(each.device)] for each in (given, raw)
+            )
+            shares.append(TableShare(table, local[is_held], *chosen))
     return shares

@@ -53,16 +53,20 @@ class _Bits(Marks):
 
     def add(self, call: Call) -> None:
         if call.keys != self._keys:
-            lines = [
+            routes = [
                 (position, table.held, table.redirects - 1, address(self._bits[table]))
                 for position, table in self._routes(call.keys)
             ]
-            self._lines, self._keys = np.array(lines, np.int64), call.keys
+            self._packed_routes, self._keys = np.array(routes, np.int64), call.keys
         ids, padding = call.ids.long().contiguous(), self._source.padding
         ids = ids if padding is None else ids.masked_fill(ids == padding, -1)
         edges = np.array([0, *accumulate(call.ids_per_key())], np.int64)
         _native.mark(
-            ids.data_ptr(), len(ids), address(edges), address(self._lines), len(self._lines)
+            ids.data_ptr(),
+            len(ids),
+            address(edges),
+            address(self._packed_routes),
+            len(self._packed_routes),
         )
 
     def take(self) -> dict[Table, Tensor]:

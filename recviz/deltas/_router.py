@@ -11,42 +11,39 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from recviz import _native
+from recviz._errors import Notes
 from recviz.deltas._ledger import Ledger
 from recviz.deltas._marks import Marks, marks_for
 from recviz.model import (
     Call,
-    Found,
-    Notes,
+    ModelTables,
     Source,
     Table,
     Unreadable,
     Unseen,
     bookkeeping,
-    outdated,
-    unwrap,
     where,
 )
-from recviz.model._clock import Clock
-from recviz.model._direct import DirectReads
-from recviz.model._fork import Children, guarded
-from recviz.model._hooks import Hook
-from recviz.model._operations import Operations
+from recviz.model._adapters._base import observed_by
+from recviz.model._events import ModelEvents
+from recviz.model._remapping import LearnedRemapping
+from recviz.model._steps import Begin, End, Event
 from recviz.model._tensors import is_freed
-from recviz.model._transfer import follow
-from recviz.model._wiring import Wiring
+from recviz.model._transfer import Transfer, follow
 
 
-class _Lookup:
+class _OpenLookup:
     """Its ids are not copied: until its backward pass, the model itself needs them unchanged."""
 
     def __init__(self, source: Source, call: Call) -> None:
@@ -59,22 +56,23 @@ class _Lookup:
 
 class Router:
     def __init__(
-        self, model: nn.Module, found: Found, ledgers: Mapping[Table, Ledger], include_eval: bool
+        self,
+        model: nn.Module,
+        found: ModelTables,
+        ledgers: Mapping[Table, Ledger],
+        include_eval: bool,
     ) -> None:
         self.lock = threading.RLock()
         # Why some rows went unrecorded, if any did.
         self.failure: BaseException | None = None
-        self._found = found
         self._ledgers = ledgers
         self._include_eval = include_eval
         self._notes = Notes()
-        self._clock = Clock()
         self._seals = self._calls = self._steps = 0
-        self._unfinished: set[_Lookup] = set()
-        self._latest: dict[tuple[Source, int], _Lookup] = {}
-        self.step = partial(Hook(self._user_step, partial(self.lost, None)), None, ())
-        root = unwrap(model)
-        self._root = weakref.ref(root)
+        self._unfinished: set[_OpenLookup] = set()
+        self._latest: dict[tuple[Source, int], _OpenLookup] = {}
+        # Ids and the rows that they were mapped to, on their way from a device.
+        self._pairs: deque[tuple[LearnedRemapping, np.ndarray, np.ndarray, Transfer]] = deque()
         sources = [
             s for s in found.sources if s.counts_rows and any(t in ledgers for t in s.tables)
         ]
@@ -82,28 +80,17 @@ class Router:
         self._marks: dict[tuple[Source, Any, Any, bool], Marks] = {}
         # The CUDA stream of the latest lookup. Any other that comes to the accounts follows it.
         self._streams: list[Any] = []
-        self._children = Children(sources)
         self._with_parameters = {
             s: [ledgers[t] for t in s.tables if t in ledgers and t.optimizer() is None]
             for s in sources
         }
-        guarded.add(self)
-        self._wiring = Wiring(sources, self)
-        self._wiring.bracket(root, self._enter, self._clock.callers.leave)
-        for source in sources:
-            if any(table.trains for table in source.tables):
-                self._wiring.after(source.module, partial(self._hook_backward, source))
-        self._reads = DirectReads(found, self._wiring.fail, self._on_gradient)
-        self._wiring.undo.append(self._reads.remove)
-        self._operations = Operations(found, self._reads, self._wiring)
+        self.events = ModelEvents(model, found, sources, self)
+        self.events.follow_outputs(self._hook_backward)
+        self.events.find_direct_reads(self._on_gradient)
 
     @property
     def batches(self) -> int:
         return self._steps or self._calls
-
-    def _user_step(self) -> None:
-        self._steps += 1
-        self._step()
 
     def _on_gradient(self, table: Table, rows: Tensor) -> None:
         """A table that is read directly trains wherever it has a gradient."""
@@ -114,33 +101,37 @@ class Router:
             )
             self._ledgers[table].expect_update()
 
-    def _step(self) -> None:
-        with self.lock:
-            self._clock.advance()
-            self._unfinished.clear()
-            self._latest.clear()
+    def hear(self, event: Event) -> None:
+        if isinstance(event, (Begin, End)):
+            with self.lock:
+                self._steps += isinstance(event, End)
+                self._calls += isinstance(event, Begin) and event.whole
+                self._unfinished.clear()
+                self._latest.clear()
 
-    def _enter(self) -> None:
-        with self.lock:
-            if self._clock.repeats(None):
-                self._step()
-            self._calls += 1
-            self._clock.ran.add(None)
-            self._clock.callers.enter()
-            self._wiring.stay_last()
+    def forked(self) -> None:
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:
+            self.lock = threading.RLock()
+            self.failure = Unseen("the process was forked while another thread used the tracker")
 
-    def lookup(self, source: Source, call: Call) -> None:
-        if self._children.is_child and torch.is_grad_enabled():
-            self._children.note(source)
-        if not self._clock.callers.frames:
-            self._operations.part_called(call.training)
-        if source in self._reads.ids:
-            self._reads.note(source, call)
+    def add_pairs(self, remapping: LearnedRemapping, ids: Tensor, rows: Tensor) -> None:
+        transfer = Transfer()
+        self._pairs.append((remapping, transfer.copy(ids), transfer.copy(rows), transfer))
+        self._learn_pairs(wait=False)
+
+    def _learn_pairs(self, wait: bool) -> None:
+        while self._pairs and (wait or self._pairs[0][-1].is_done()):
+            remapping, ids, rows, transfer = self._pairs.popleft()
+            transfer.wait()
+            remapping.add(ids, rows)
+
+    def lookup(self, source: Source, call: Call, has_gradients: bool, is_early: bool) -> None:
         with self.lock, bookkeeping():
-            if self._clock.repeats(source):
-                self._step()
-            self._clock.ran.add(source)
-            lookup = self._latest[source, threading.get_ident()] = _Lookup(source, call)
+            if remapping := observed_by(source, call):
+                self.add_pairs(remapping, call.raw, call.ids)  # type: ignore[arg-type]
+            lookup = self._latest[source, threading.get_ident()] = _OpenLookup(source, call)
             if call.training or self._include_eval:
                 self._note(lookup)
                 self._unfinished.add(lookup)
@@ -173,15 +164,16 @@ class Router:
             tables = set(tables) - set(marks.tables)
         elif ids.is_cuda and call.sizes is None and len(call.keys) > 1:
             self._notes.add(
+                "model",
                 f"The delta tracker waits for the GPU in each call of "
                 f"{type(source.module).__name__}, to learn how many ids each feature has. Use "
-                "ID_ONLY, or give a KeyedJaggedTensor its `length_per_key`."
+                "ID_ONLY, or give a KeyedJaggedTensor its `length_per_key`.",
             )
-        for table, own in self._split(source, call):
+        for table, table_ids in self._split(source, call):
             if tables is source.tables or table in tables:
-                self._ledgers[table].add(own)
+                self._ledgers[table].add(table_ids)
 
-    def _note(self, lookup: _Lookup) -> None:
+    def _note(self, lookup: _OpenLookup) -> None:
         source = lookup.source()
         if lookup.seal != self._seals and lookup.call is not None:
             self._add(source, lookup.call, source.tables)
@@ -189,18 +181,17 @@ class Router:
         for ledger in self._with_parameters[source]:
             ledger.expect_update()
 
-    def _hook_backward(self, source: Source, output: Any) -> None:
+    def _hook_backward(self, source: Source, nodes: list[Any]) -> None:
         with self.lock:
             lookup = self._latest.pop((source, threading.get_ident()), None)
             if lookup is None:
                 return
-            nodes = {getattr(values, "grad_fn", None) for values in source.outputs(output)} - {None}
-            for node in nodes:
+            for node in set(nodes):
                 # The graph owns the lookup from here, so an abandoned graph frees it.
-                node.register_prehook(partial(_on_backward, weakref.ref(self), lookup))  # type: ignore[union-attr]
+                node.register_prehook(partial(_on_backward, weakref.ref(self), lookup))
                 self._unfinished.discard(lookup)
 
-    def backward(self, lookup: _Lookup) -> None:
+    def backward(self, lookup: _OpenLookup) -> None:
         with self.lock, bookkeeping():
             if lookup not in self._unfinished:
                 self._note(lookup)
@@ -215,7 +206,7 @@ class Router:
                     )
                 )
 
-    def _finish(self, lookup: _Lookup, graph_is_kept: bool) -> None:
+    def _finish(self, lookup: _OpenLookup, graph_is_kept: bool) -> None:
         with self.lock:
             self._unfinished.discard(lookup)
             if not graph_is_kept:  # Users often keep the loss, and with it the graph's hooks.
@@ -227,7 +218,7 @@ class Router:
 
     def seal(self) -> None:
         """Bring every ledger's accounts up to date."""
-        for change in outdated(self._root(), self._found):
+        for change in self.events.changes():
             raise RuntimeError(
                 f"{change} after the delta tracker attached, so rows were missed. "
                 "Create the tracker after sharding, quantizing or resizing the model."
@@ -237,7 +228,8 @@ class Router:
         self._seals += 1
         try:
             self._wait_for_device()
-            self._reads.collect(wait=True)
+            self.events.reads.collect(wait=True)
+            self._learn_pairs(wait=True)
             for marks in self._marks.values():
                 for table, ids in marks.take().items():
                     marked[table].append(ids)
@@ -258,19 +250,13 @@ class Router:
             torch.cuda.synchronize(stream.device)
 
     def check_children(self) -> None:
-        for source in self._children.take():
+        for source in self.events.called_in_children(with_gradients=True):
             with suppress(Unreadable):
                 if any(part.is_shared() for table in source.tables for part in table.parts()):
                     self.failure = Unseen("a forked process trains tables in shared memory")
 
-    def locks(self) -> list[Any]:
-        return [self.lock]
 
-    def unhook(self) -> None:
-        self._wiring.remove()
-
-
-def _on_backward(router: weakref.ref[Router], lookup: _Lookup, gradients: Any) -> None:
+def _on_backward(router: weakref.ref[Router], lookup: _OpenLookup, gradients: Any) -> None:
     live = router()
     if live is not None:
         try:

@@ -1,4 +1,4 @@
-"""`ModelDeltaTracker`."""
+"""`ModelDeltaTracker`, with what code that was written for TorchRec's tracker asks of one."""
 
 from __future__ import annotations
 
@@ -11,16 +11,69 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from recviz._errors import UnknownName
+from recviz._errors import UnknownName, warn
 from recviz._names import listing, resolve
 from recviz.deltas import _by_hand
 from recviz.deltas._ledger import Ledger
 from recviz.deltas._modes import TrackingMode, as_mode
 from recviz.deltas._router import Router
-from recviz.deltas._torchrec_names import TorchRecNames
 from recviz.deltas._windows import DeltaRows, select
-from recviz.model import bookkeeping, discover, warn
-from recviz.model._remapping import Observed
+from recviz.model import ModelTables, bookkeeping, discover
+from recviz.model._remapping import LearnedRemapping
+
+
+class TorchRecNames:
+    per_consumer_batch_idx: dict[str, int]
+    """For each consumer, the `curr_batch_idx` that follows its last read, or -1."""
+
+    def __init__(self, found: ModelTables, consumers: list[str]) -> None:
+        self._names: Mapping[str, list[str]] = {table.name: table.aliases for table in found.tables}
+        self._features = {
+            table.name: [feature for feature, fed in found.feeds.items() if table in fed]
+            for table in found.tables
+        }
+        self.per_consumer_batch_idx = dict.fromkeys(consumers, -1)
+
+    def _parts(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def curr_batch_idx(self) -> int:
+        """How often `step()` was called, or until it has been, the model."""
+        return int(self._parts()[2].batches)
+
+    @property
+    def table_to_fqn(self) -> dict[str, str]:
+        """Each tracked table's full name, by its last part. Of two with the same, the later."""
+        return {name.rpartition(".")[2]: name for name in self._names}
+
+    @property
+    def feature_to_fqn(self) -> dict[str, str]:
+        """The first tracked table that each feature feeds."""
+        tables = reversed(self._features.items())
+        return {feature: table for table, features in tables for feature in features}
+
+    def fqn_to_feature_names(self) -> dict[str, list[str]]:
+        """The features that feed each tracked table."""
+        return {table: list(features) for table, features in self._features.items()}
+
+    def get_tracked_modules(self) -> dict[str, nn.Module]:
+        """The modules that hold tracked tables, by name."""
+        found = self._parts()[0]
+        holders = found.holders()
+        return {
+            path or "embedding": module
+            for path, module in found.modules.items()
+            if module in holders
+        }
+
+    tracked_modules = property(get_tracked_modules)
+
+    def compact(self, start_idx: int = 0, end_idx: int = 0) -> None:
+        """Changes nothing, as each row is always stored once."""
+
+    def trigger_compaction(self) -> None:
+        """Changes nothing, as each row is always stored once."""
 
 
 class _ByTable(dict[str, Any]):
@@ -217,12 +270,12 @@ class ModelDeltaTracker(TorchRecNames):
 
     def step(self) -> None:
         """End a step. Optional: each call of the model ends the step before it."""
-        self._parts()[2].step()
+        self._parts()[2].events.end_step()
 
     def detach(self) -> None:
         """Remove every hook and let go of the model. Read first: unread rows are dropped."""
         if hasattr(self, "_attached"):
-            self._attached[2].unhook()
+            self._attached[2].events.remove()
             del self._attached
 
     def __enter__(self) -> ModelDeltaTracker:
@@ -274,10 +327,8 @@ class ModelDeltaTracker(TorchRecNames):
         offset = 0 if self._local_ids else ledger.table.first_row
         shared = len(ledger.owed) > 1  # Otherwise the tracker is about to let go of these ids.
         result = DeltaRows(rows.ids + offset if offset or shared else rows.ids, rows.states)
-        if remapping := ledger.table.remapping:
-            remapping.collect(wait=True)
-            if remapping.is_active:
-                result.raw_ids = remapping.read(rows.ids.cpu().numpy()).to(rows.ids.device)
+        if (remapping := ledger.table.remapping) and remapping.is_active:
+            result.raw_ids = remapping.read(rows.ids.cpu().numpy()).to(rows.ids.device)
         return result
 
     def _read(
@@ -314,9 +365,10 @@ class ModelDeltaTracker(TorchRecNames):
             for table, ids, values, raw in _by_hand.split(kjt, found.feeds, raw_ids, *embeddings):
                 if table in ledgers:
                     if raw is not None and not (table.remapping and table.remapping.is_readable):
-                        table.remapping = Observed(table.held)
-                    if raw is not None and isinstance(table.remapping, Observed):
-                        table.remapping.tell(raw, ids)
+                        table.remapping = LearnedRemapping(table.held)
+                    if raw is not None and isinstance(table.remapping, LearnedRemapping):
+                        table.remapping.trust()
+                        router.add_pairs(table.remapping, raw, ids)
                     ledgers[table].add(
                         ids, values if self._mode is TrackingMode.EMBEDDING else None
                     )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recviz.deploy._export import export, register_processor, restore
-    from recviz.deploy._prune._masked import masked
-    from recviz.deploy._prune._shrink import shrink
-    from recviz.deploy._prune._weights import load_pruned, save_pruned
+    from recviz.deploy._masked import masked
+    from recviz.deploy._pruned import load_pruned, save_pruned
+    from recviz.deploy._shrink import shrink
     from recviz.deploy._stream._directory import compact
     from recviz.deploy._stream._format import StreamError
     from recviz.deploy._stream._publisher import Published, Publisher
@@ -39,12 +39,12 @@ _HOMES = {
     "Subscriber": "recviz.deploy._stream._subscriber",
     "compact": "recviz.deploy._stream._directory",
     "export": "recviz.deploy._export",
-    "load_pruned": "recviz.deploy._prune._weights",
-    "masked": "recviz.deploy._prune._masked",
+    "load_pruned": "recviz.deploy._pruned",
+    "masked": "recviz.deploy._masked",
     "register_processor": "recviz.deploy._export",
     "restore": "recviz.deploy._export",
-    "save_pruned": "recviz.deploy._prune._weights",
-    "shrink": "recviz.deploy._prune._shrink",
+    "save_pruned": "recviz.deploy._pruned",
+    "shrink": "recviz.deploy._shrink",
 }
 
 # torch.export.load needs the operator, and may be called before any of the names above is used.

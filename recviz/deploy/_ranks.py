@@ -63,17 +63,17 @@ class Ranks:
 
     def _offered(self, work: Callable[[], Mapping[T, Tensor]]) -> dict[T, tuple[int, Tensor]]:
         """The first rank to offer each tensor, and that tensor, on the meta device if not here."""
-        own: dict[T, Tensor] = {}
+        local: dict[T, Tensor] = {}
 
         def shapes() -> list[tuple[T, tuple[int, ...], torch.dtype]]:
-            own.update(work())
-            return [(key, tuple(tensor.shape), tensor.dtype) for key, tensor in own.items()]
+            local.update(work())
+            return [(key, tuple(tensor.shape), tensor.dtype) for key, tensor in local.items()]
 
         offers: dict[T, tuple[int, Tensor]] = {}
         for rank, some in enumerate(self.each(shapes)):
             for key, shape, dtype in some:
                 hollow = torch.empty(shape, dtype=dtype, device="meta")
-                offers.setdefault(key, (rank, own[key] if rank == self.rank else hollow))
+                offers.setdefault(key, (rank, local[key] if rank == self.rank else hollow))
         return offers
 
     def _pass_on(

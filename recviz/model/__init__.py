@@ -3,22 +3,21 @@
 from recviz.model._adapters import discover, has_embeddings, outdated
 from recviz.model._adapters._base import (
     Call,
-    Found,
+    ModelTables,
     Source,
     Table,
     Unseen,
     is_ids,
     overrides_forward,
 )
-from recviz.model._guard import Notes, bookkeeping, warn, world
+from recviz.model._guard import bookkeeping, world
 from recviz.model._tensors import Unreadable, where
 from recviz.model._walk import WRAPPED, Place, unwrap, walk
 
 __all__ = [
     "WRAPPED",
     "Call",
-    "Found",
-    "Notes",
+    "ModelTables",
     "Place",
     "Source",
     "Table",
@@ -32,7 +31,6 @@ __all__ = [
     "overrides_forward",
     "unwrap",
     "walk",
-    "warn",
     "where",
     "world",
 ]

@@ -1,20 +1,29 @@
-"""Finds the tables that the model reads without a lookup: by ties, operations and gradients."""
+"""Finds where the model reads a table without a lookup: by ties, operations or gradients."""
 
 from __future__ import annotations
 
+import inspect
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
+from pathlib import Path
+from threading import get_ident
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from recviz.model._adapters._base import Call, Found, Source, Table
-from recviz.model._adapters._torch import ModuleTable
+from recviz.model._adapters._base import Call, LooseMatrix, ModelTables, Source, Table
+from recviz.model._adapters._torch import FunctionSource, ModuleTable
 from recviz.model._guard import bookkeeping, has_gradients
+from recviz.model._hooks import Callers, EagerHook, Mode, never_compiled_alone
 from recviz.model._transfer import Transfer
+from recviz.model._wiring import Wiring
 
 # How many ids and calls of a source are kept while its tables' first gradients are awaited.
 _MOST_IDS, _MOST_CALLS = 1 << 20, 256
@@ -26,8 +35,8 @@ def plain_weights(tables: Iterable[Table]) -> dict[Table, Tensor]:
 
 
 def _on_gradient(reads: weakref.ref[DirectReads], table: weakref.ref[Table], grad: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling() and (live := reads()) and (own := table()):
-        live.gradient(own, grad)
+    if not torch.compiler.is_dynamo_compiling() and (live := reads()) and (found := table()):
+        live.gradient(found, grad)
 
 
 class DirectReads:
@@ -41,7 +50,7 @@ class DirectReads:
 
     def __init__(
         self,
-        found: Found,
+        found: ModelTables,
         fail: Callable[[Exception], None],
         on_rows: Callable[[Table, Tensor], None] | None = None,
     ) -> None:
@@ -117,13 +126,17 @@ class DirectReads:
             rows = gradient.any(dim=1)
         if self._left.get(table):
             self._left[table] -= 1
-            kept = (own for source, own in self.ids.items() if table in source.tables)
-            ids = [some.to(rows.device, torch.int64) for own in kept for some in own]
+            kept = (noted for source, noted in self.ids.items() if table in source.tables)
+            ids = [some.to(rows.device, torch.int64) for noted in kept for some in noted]
             transfer = Transfer()
             self._coming.append((table, rows, transfer.start(_verdict(rows, ids)), transfer))
             self.collect(wait=False)
         elif self._on_rows:
             self._on_rows(table, rows)
+
+    def last_transfer(self) -> Transfer:
+        """Once this is done, `collect` takes every verdict."""
+        return next((each[-1] for each in self._coming[-1:]), Transfer())
 
     def collect(self, wait: bool) -> None:
         """Take the verdicts that have arrived."""
@@ -159,3 +172,266 @@ def _verdict(rows: Tensor, ids: list[Tensor]) -> Tensor:
 def _place(values: Any) -> int:
     """Equal for tensors that are tied, by identity or by memory."""
     return (type(values) in (Tensor, nn.Parameter) and values.data_ptr()) or id(values)
+
+
+_OURS = str(Path(__file__).parents[1] / "_").removesuffix("_")
+# The frame that `torch.compile` puts around what it runs.
+_COMPILED = "compile_wrapper"
+_LOOKUPS = (functional.embedding, functional.embedding_bag)
+_INDEXING = (Tensor.__getitem__, Tensor.index_select, torch.index_select)
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "t")
+# These take no values from a tensor, or take them from their first argument alone.
+_FROM_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+# A matrix with fewer rows is not worth a note.
+_LARGE = 1000
+# How many frames up from a lookup the model's method may be.
+_DEPTH = 32
+
+
+class _FunctionWatch(Mode):
+    def __init__(self, operations: Operations) -> None:
+        super().__init__()
+        # A thread's stack of modes must not keep a model alive.
+        self._operations = weakref.ref(operations)
+
+    @never_compiled_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_dynamo_compiling() and (operations := self._operations()):
+            operations.saw(func, args, kwargs or {}, result)
+        return result
+
+
+class _AtReturn:
+    """As a frame's trace function it is never called, and is freed when the frame returns."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self, *event: object) -> None:
+        """In case a debugger starts."""
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def _methods(modules: Iterable[nn.Module]) -> set[CodeType]:
+    """Those that are not torch's, nor a `forward`, such as `calculate_loss`."""
+    kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    namespaces = (vars(kind) for kind in kinds if not kind.__module__.startswith("torch."))
+    functions = (f for names in namespaces for name, f in names.items() if name != "forward")
+    return {
+        inspect.unwrap(f).__code__
+        for f in functions
+        if inspect.isfunction(f) and inspect.isfunction(inspect.unwrap(f))
+    }
+
+
+def _frames() -> Iterator[FrameType]:
+    """Above the caller's own, which would keep itself and all of these alive by naming itself."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_compiled() -> bool:
+    return any(frame.f_code.co_name == _COMPILED for frame in _frames())
+
+
+class Operations:
+    """Each of the model's own modules is watched in its 1st, 16th, 256th… call of each kind.
+
+    So is the rest of any other method of theirs that makes a lookup.
+
+    With `counted`, lookups by function are counted as well, and so all operations are watched.
+    """
+
+    def __init__(
+        self,
+        found: ModelTables,
+        reads: DirectReads,
+        wiring: Wiring,
+        say: Callable[[str], None] | None = None,
+        counted: Callable[[FunctionSource, Any], None] | None = None,
+    ) -> None:
+        """`say` takes notes, and `counted(source, result)` what a counted function returned."""
+        self._found, self._reads, self._say, self._counted = found, reads, say, counted
+        self._mode, self._callers, self._fail = _FunctionWatch(self), Callers(), wiring.fail
+        self._find_weights()
+        self._hooks = {
+            source.tables[0]: (source, wiring.lookup_hook(source))
+            for source in found.sources
+            if isinstance(source, FunctionSource)
+        }
+        # Aliases of weights, such as `.data`, for as long as the watched call lasts.
+        self._views: dict[int, tuple[Table, Tensor]] = {}
+        self._calls: dict[tuple[int, bool, bool], int] = {}
+        self._watched: dict[int, object] = {}
+        large = (m for m in self._others.values() if len(m.values) >= _LARGE)
+        self._is_on = bool(
+            self._tables or (say and any(type(m.module) is not nn.Linear for m in large))
+        )
+        for module in found.readers if self._is_on else ():
+            hooks = (
+                EagerHook(partial(act, module), self._fail) for act in (self._enter, self._leave)
+            )
+            wiring.around(module, *hooks)
+        self._methods = _methods(found.readers) if self._is_on else set()
+        wiring.undo.append(self._close)
+        wiring.modes.append(self._mode)
+        # Whoever pushed a mode before this one would pop this one in its place.
+        self._lasts = bool(counted) and not torch._C._len_torch_function_stack()
+        self._thread = get_ident()
+        if self._lasts:
+            self._mode.push()
+            weakref.finalize(self, self._mode.remove)
+
+    def _find_weights(self) -> None:
+        """By their ids, which must be checked: a weight may have been replaced and freed."""
+        found = self._found
+        self._tables = {id(weight): table for table, weight in plain_weights(found.tables).items()}
+        others = (m for m in found.matrices if m.values is not None)
+        self._others = {id(m.values): m for m in others if id(m.values) not in found.owners}
+
+    def _enter(self, module: nn.Module, _: object) -> None:
+        if self._is_on and self._begin(module, module.training):
+            self._callers.enter()
+
+    def part_called(self, training: bool) -> None:
+        """A table's module was called, and not by a call of the model."""
+        if not self._methods:
+            return
+        inside = list(
+            filter(lambda frame: frame.f_code in self._methods, islice(_frames(), _DEPTH))
+        )
+        depth = torch._C._len_torch_function_stack()
+        # Whoever pushed a mode before this one would pop this one in its place.
+        is_free = all(isinstance(torch._C._get_function_stack_at(at), Mode) for at in range(depth))
+        if not (inside and is_free):
+            return
+        frame, earlier = inside[-1], inside[-1].f_trace
+        if isinstance(earlier, (_AtReturn, type(None))) and self._begin(frame.f_code, training):
+            self._callers.frames[get_ident()] = None
+            frame.f_trace = _AtReturn(partial(self._leave, frame.f_code, earlier))
+
+    def _begin(self, subject: object, training: bool) -> bool:
+        """Start to watch a call of this module or method, if one is due."""
+        if self._watched.get(thread := get_ident()) is not None:
+            if self._callers.has_this_thread():
+                return False
+            self._stop()  # It was interrupted.
+        kind = id(subject), training, torch.is_grad_enabled()
+        calls = self._calls[kind] = self._calls.get(kind, 0) + 1
+        is_due = not calls & (calls - 1) and calls.bit_length() % 4 == 1
+        # Attention has a quicker path for evaluation, with other results, that any mode bars.
+        is_barred = self._found.is_compiled or (self._found.attends and not training)
+        if not self._counted and (is_barred or not is_due):
+            return False
+        if _is_compiled():
+            if self._counted and self._say:
+                self._say("`functional=True` does not count the lookups in compiled code.")
+            return False
+        if is_due:
+            self._find_weights()
+        self._watched[thread] = subject
+        self._mode.push()
+        return True
+
+    def _leave(self, subject: object, _: object) -> None:
+        if self._watched and self._watched.get(get_ident()) is subject:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._watched.pop(get_ident(), None)
+        self._callers.leave()
+        self._views.clear()
+        if not (self._lasts and get_ident() == self._thread):
+            self._mode.remove()
+
+    def _close(self) -> None:
+        self._is_on = self._lasts = False
+        self._methods.clear()
+        self._stop()
+
+    def saw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            self._callers.leave()  # A method may hold the whole loop, and optimizers read weights.
+        if not self._is_on or not isinstance(result, (Tensor, tuple)) or type(result) is torch.Size:
+            return
+        try:
+            for place, given in enumerate((*args, *kwargs.values())):
+                for value in given[:1024] if type(given) in (list, tuple) else (given,):
+                    key = id(value)
+                    if (table := self._tables.get(key)) and table.parameter() is value:
+                        self._read(table, place, func, args, kwargs, result)
+                    elif key in self._views:
+                        self._read(self._views[key][0], place, func, args, kwargs, result)
+                    elif (matrix := self._others.get(key)) and matrix.values is value:
+                        self._mention(matrix, func in _LOOKUPS or _picks_rows(func, args))
+        except Exception as error:
+            self._is_on = False
+            self._fail(error)
+
+    def _read(self, table: Table, place: int, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        is_lookup = func in _LOOKUPS or (
+            not place and _picks_rows(func, args) and args[0].dim() == 2
+        )
+        if (not is_lookup and (table.read_directly or not self._watched)) or not isinstance(
+            out[0] if isinstance(out, tuple) and out else out, Tensor
+        ):
+            return
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        inside, past_ours = False, False
+        for frame in _frames():
+            code = frame.f_code
+            if code.co_name == "_call_impl":
+                inside |= self._found.owners.get(id(frame.f_locals["self"])) is table
+            elif past_ours and code.co_name != "__torch_function__" and _is_not_the_models(code):
+                return
+            past_ours |= code.co_name == "__torch_function__"
+        if inside and name not in _PRODUCTS:  # Its module may scale or mask it before a lookup.
+            return
+        if is_lookup and table in self._hooks and self._counted:
+            source, hook = self._hooks[table]
+            hook.run(source.read_function, func, args, kwargs)
+            self._counted(source, out)
+        elif name in ("data", "detach") or (
+            name == "__getitem__" and out.dim() < 2 and out._is_view()
+        ):
+            self._views[id(out)] = table, out
+        elif self._callers.has_this_thread() and _takes_values(name, place):
+            if table.hidden:
+                table.read_directly = True
+            else:
+                self._reads.found(table)
+
+    def _mention(self, matrix: LooseMatrix, is_lookup: bool) -> None:
+        is_large = len(matrix.values) >= _LARGE and isinstance(matrix.values, nn.Parameter)
+        if self._say and is_lookup and is_large:
+            rows, dim = matrix.values.shape
+            mend = "Hold it in an nn.Embedding" if self._counted else "Pass `functional=True`"
+            self._say(
+                f"{matrix.name!r}, of {rows:,} × {dim:,}, is read by id but is not an embedding "
+                f"module's, so it is not tracked. {mend} to count its lookups."
+            )
+
+
+def _is_not_the_models(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS) or code.co_name == _COMPILED
+
+
+def _picks_rows(func: Any, args: Any) -> bool:
+    if func not in _INDEXING or len(args) < 2:
+        return False
+    if func is not Tensor.__getitem__:
+        return bool(args[1] == 0)
+    index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+    return isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
+
+
+def _takes_values(name: str, place: int) -> bool:
+    writes = name.endswith("_") and not name.endswith("__") and not place
+    shapes = name.startswith("new") or name.endswith("_like") or (name in _FROM_FIRST and place)
+    return not (writes or shapes or name == "grad")

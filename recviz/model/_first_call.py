@@ -39,25 +39,27 @@ def _whole(called: nn.Module, wanted: str | None) -> tuple[nn.Module | None, lis
     owners = [called, *(module for module in known if called in _parts(module))]
     if wanted is not None:
         named = (
-            own for own in owners if wanted in (type(own).__name__, type(unwrap(own)).__name__)
+            each for each in owners if wanted in (type(each).__name__, type(unwrap(each)).__name__)
         )
         return next(named, None), []
     model = max(owners, key=lambda module: len(_parts(module)))
-    others = [own for own in known if _parts(own).isdisjoint(_parts(model)) and has_embeddings(own)]
+    others = [
+        each for each in known if _parts(each).isdisjoint(_parts(model)) and has_embeddings(each)
+    ]
     bare = (nn.Embedding, nn.EmbeddingBag)
-    if isinstance(model, bare) and (loose := [own for own in others if isinstance(own, bare)]):
+    if isinstance(model, bare) and (loose := [each for each in others if isinstance(each, bare)]):
         # Tables with no module around them are one model, under their variables' names.
-        tables = {known.get(own, "embedding"): own for own in (model, *loose)}
-        model, others = nn.Module(), [own for own in others if own not in loose]
+        tables = {known.get(each, "embedding"): each for each in (model, *loose)}
+        model, others = nn.Module(), [each for each in others if each not in loose]
         model._modules.update(tables)
-    return model, list(dict.fromkeys(type(own).__name__ for own in others))
+    return model, list(dict.fromkeys(type(each).__name__ for each in others))
 
 
 def _is_dry(module: nn.Module, given: tuple[Any, ...]) -> bool:
     """Whether the call only traces the model, or works out its shapes."""
     if torch.jit.is_tracing() or any(isinstance(value, Proxy) for value in given):
         return True
-    return {own.is_meta for own in module.parameters()} == {True}
+    return {parameter.is_meta for parameter in module.parameters()} == {True}
 
 
 def on_first_call(

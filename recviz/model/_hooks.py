@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from functools import partial
 from threading import get_ident
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from recviz.model._adapters._base import Call, Source, Unseen
-from recviz.model._remapping import Observed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SEPARATOR = "\x1f"
@@ -28,13 +27,6 @@ _is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", _symbolic_tr
 _functorch = torch._C._functorch
 _serials = itertools.count()
 _hooks: WeakValueDictionary[int, Hook] = WeakValueDictionary()
-
-
-class Receiver(Protocol):
-    def lookup(self, source: Source, call: Call) -> None: ...
-
-    def lost(self, source: Source | None, error: Exception) -> None:
-        """A call of `source` went unrecorded. Must not raise."""
 
 
 def _is_real() -> bool:
@@ -205,8 +197,14 @@ class Callers:
 class LookupHook(Hook):
     """Hands a source's calls to `action`, unless a source that covers it is the caller."""
 
-    def __init__(self, source: Source, receiver: Receiver, covering: Callers | None) -> None:
-        super().__init__(partial(receiver.lookup, source), partial(receiver.lost, source))
+    def __init__(
+        self,
+        source: Source,
+        action: Callable[[Source, Call], None],
+        lost: Callable[[Source, Exception], None],
+        covering: Callers | None,
+    ) -> None:
+        super().__init__(partial(action, source), partial(lost, source))
         self._source = source
         self._covering = covering
         # On the path of every call, where each Python frame costs a microsecond.
@@ -249,16 +247,9 @@ class LookupHook(Hook):
         if type(call.ids) is not Tensor and isinstance(call.ids, FakeTensor):
             return
         if _functorch.peek_interpreter_stack() is None:
-            self._hand_over(call) if call.raw is not None else self._action(call)
-            return
+            return self._action(call)
         with temporarily_clear_interpreter_stack():
-            self._hand_over(Call(*map(_unwrapped, call)))
-
-    def _hand_over(self, call: Call) -> None:
-        remapping = self._source.tables[0].remapping
-        if call.raw is not None and isinstance(remapping, Observed):
-            remapping.add(call.raw, call.ids)
-        self._action(call)
+            self._action(Call(*map(_unwrapped, call)))
 
 
 class Switch(Hook):
@@ -289,14 +280,14 @@ class DueHook(Hook):
         action: Callable[..., None],
         fail: Callable[[Exception], None],
         source: Source,
-        due: Container[Source],
+        due: Container[tuple[Source, int]],
     ) -> None:
         super().__init__(action, fail)
         self._source, self._due = source, due
 
     @never_compiled_alone
     def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
-        if not torch.compiler.is_dynamo_compiling() and self._source in self._due:
+        if not torch.compiler.is_dynamo_compiling() and (self._source, get_ident()) in self._due:
             try:
                 self._action(self._source, extra)
             except Exception as error:
@@ -306,8 +297,15 @@ class DueHook(Hook):
 class Mode(TorchFunctionMode):
     """Sees the torch functions that a thread calls. It need not be the last to be removed."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # Those that may have it. Only a thread itself can remove it.
+        self.threads: set[int] = set()
+
     def push(self) -> None:  # type: ignore[override]
         self.remove()  # An interrupt skips the hook that would have.
+        if not torch.compiler.is_dynamo_compiling():
+            self.threads.add(get_ident())
         torch._C._push_on_torch_function_stack(self)
 
     def remove(self) -> None:
@@ -319,3 +317,5 @@ class Mode(TorchFunctionMode):
                     torch._C._pop_torch_function_stack()
                 for above in modes[at + 1 :]:
                     torch._C._push_on_torch_function_stack(above)
+        if not torch.compiler.is_dynamo_compiling():
+            self.threads.discard(get_ident())

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recviz.count._summary import NO_ID
+from recviz.count._records import NO_ID
 from recviz.model._tensors import beside
-from recviz.model._transfer import Transfer
 
 # The first this many pairs must show that an id always gets the same row.
 _CHECKED = 1 << 16
@@ -24,15 +21,10 @@ class Remapping:
     # Whether ids have turned out to differ from rows, and to share rows.
     is_active, is_shared = True, False
     is_readable = False
-    # Called with ids and their rows, if those are ever seen together.
-    on_pairs: Callable[[np.ndarray, np.ndarray], None] | None = None
 
     def read(self, rows: np.ndarray) -> Tensor:
         """The id of each local row, or NO_ID. It does not wait for a device."""
         return torch.full((len(rows),), NO_ID, device="cpu")
-
-    def collect(self, wait: bool) -> None:
-        """Take in what is on its way from a device."""
 
 
 class Slots(Remapping):
@@ -53,43 +45,29 @@ class Slots(Remapping):
         return found.masked_fill_(found == torch.iinfo(torch.int64).max, NO_ID)
 
 
-class Observed(Remapping):
+class LearnedRemapping(Remapping):
     """Learns from pairs of ids and rows. A row has the id that came to it last."""
 
     is_active, is_readable = False, True
 
     def __init__(self, rows: int) -> None:
-        self._rows, self._lock = rows, threading.Lock()
+        self._rows = rows
         # Less NO_ID, so that memory which was never touched says that there is none.
         self._ids: np.ndarray | None = None
-        self._coming: list[tuple[np.ndarray, np.ndarray, Transfer]] = []
         self._pairs, self._checked = np.zeros((2, 0), np.int64), 0
-        self._is_refuted = False
+        self.is_refuted = False
 
-    def add(self, ids: Tensor, rows: Tensor) -> None:
-        if not self._is_refuted and not ids.is_meta:
-            transfer = Transfer()
-            both = (transfer.start(each.to(torch.int64, copy=True)) for each in (ids, rows))
-            self._coming.append((*both, transfer))  # type: ignore[arg-type]
-            self.collect(wait=False)
-
-    def tell(self, ids: Tensor, rows: Tensor) -> None:
-        """The user's own word, which needs no check: an id may have been given another slot."""
+    def trust(self) -> None:
+        """The user's own word needs no check: an id may have been given another slot."""
         self._checked, self.is_active = _CHECKED, True
-        self.add(ids, rows)
 
-    def collect(self, wait: bool) -> None:
-        if self._lock.acquire(blocking=wait):
-            try:
-                while self._coming and (wait or self._coming[0][2].is_done()):
-                    ids, rows, transfer = self._coming.pop(0)
-                    transfer.wait()
-                    real = (rows >= 0) & (rows < self._rows)
-                    self._learn(ids[real], rows[real])
-                    if self.on_pairs and not self._is_refuted:
-                        self.on_pairs(ids[real], rows[real])
-            finally:
-                self._lock.release()
+    def add(self, ids: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns those of the pairs that are worth counting."""
+        real = (rows >= 0) & (rows < self._rows) & (not self.is_refuted)
+        ids, rows = ids[real].astype(np.int64), rows[real].astype(np.int64)
+        if not self.is_refuted:
+            self._learn(ids, rows)
+        return (ids[:0], rows[:0]) if self.is_refuted else (ids, rows)
 
     def _learn(self, ids: np.ndarray, rows: np.ndarray) -> None:
         if self._checked < _CHECKED:
@@ -97,9 +75,9 @@ class Observed(Remapping):
             pairs = np.hstack([self._pairs, np.stack([ids, rows])[:, :_CHECKED]])
             _, first, index = np.unique(pairs[0], return_index=True, return_inverse=True)
             # As in a table of positions, whose module is given tokens only for their shape.
-            self._is_refuted |= bool((pairs[1][first][index] != pairs[1]).any())
+            self.is_refuted |= bool((pairs[1][first][index] != pairs[1]).any())
             self._pairs = pairs[:, first if self._checked < _CHECKED else first[:0]]
-        self.is_active = not self._is_refuted and (self.is_active or bool((ids != rows).any()))
+        self.is_active = not self.is_refuted and (self.is_active or bool((ids != rows).any()))
         if self._ids is None:
             self._ids = np.zeros(self._rows, np.int64)
         before, shifted = self._ids[rows], ids - NO_ID

@@ -14,10 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recviz._repeat import is_repeater
+from recviz._threads import is_repeater
 from recviz.model._tensors import as_array, beside, for_numpy
 
 _CAPTURE_MODE_RELAXED = 2
+_ID_TYPES: dict[torch.dtype, Any] = {
+    torch.int64: np.dtype(np.int64),
+    torch.int32: np.dtype(np.int32),
+}
 _thread = threading.local()
 
 
@@ -32,15 +36,14 @@ def _spare_captures() -> None:
 def follow(streams: Iterable[Any]) -> None:
     """What this thread queues next runs after what these streams have now. The host goes on."""
     for stream in streams:
-        if (own := torch.cuda.current_stream(stream.device)) != stream:
-            own.wait_stream(stream)
+        if (current := torch.cuda.current_stream(stream.device)) != stream:
+            current.wait_stream(stream)
 
 
 class Transfer:
     """Copies to the host that the training thread starts, and does not wait for."""
 
     def __init__(self) -> None:
-        _spare_captures()
         # The last event of each stream.
         self.events: dict[Any, Any] = {}
 
@@ -48,11 +51,25 @@ class Transfer:
         """The tensor on the host, which may be read after `wait`. On the CPU it is no copy."""
         if not tensor.is_cuda:
             return as_array(tensor.cpu())
+        _spare_captures()
         # torch puts the result in pinned memory, and queues the copy behind the stream's work.
         host, stream = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device)
         tensor.record_stream(stream)
         self.events[stream] = stream.record_event()
         return for_numpy(host).numpy()
+
+    def copy(self, tensor: Tensor) -> np.ndarray:
+        """`start`, for a flat tensor that its owner may change."""
+        kind = _ID_TYPES.get(tensor.dtype) if type(tensor) is Tensor and tensor.is_cpu else None
+        if (
+            kind is not None
+            and tensor.is_contiguous()
+            and tensor.data_ptr()
+            and tensor.nbytes < 1 << 31
+        ):
+            # This keeps the GIL, which another thread could hold on to for 5 ms.
+            return np.frombuffer(ctypes.string_at(tensor.data_ptr(), tensor.nbytes), kind)
+        return self.start(tensor.detach().clone() if tensor.is_cpu else tensor)
 
     def start_rows(self, tables: Sequence[tuple[Tensor, np.ndarray]]) -> list[np.ndarray]:
         """`start(values[rows])` for tables of one storage, type and width, in a single gather."""
@@ -66,9 +83,14 @@ class Transfer:
         )
 
     def is_done(self) -> bool:
-        _spare_captures()
+        if self.events:
+            _spare_captures()
         return all(event.query() for event in self.events.values())
 
     def wait(self) -> None:
         while not self.is_done():  # Synchronising would spin on a core.
             time.sleep(0.0005)
+
+
+# For copies within the host, which need no event.
+DONE = Transfer()

@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from recviz.model._adapters._base import Call, Source, Unseen, is_ids
-from recviz.model._adapters._functions import FunctionSource
-from recviz.model._adapters._torch import OTHER_READ, SubclassSource
+from recviz.model._adapters._torch import OTHER_READ, FunctionSource, SubclassSource
 from recviz.model._hooks import (
     Callers,
     DueHook,
@@ -22,7 +21,6 @@ from recviz.model._hooks import (
     Hook,
     LookupHook,
     Mode,
-    Receiver,
     Switch,
     never_compiled_alone,
 )
@@ -95,11 +93,16 @@ class _Interceptor(Mode):
 class Wiring:
     """All the hooks that one tracker has on a model."""
 
-    def __init__(self, sources: Sequence[Source], receiver: Receiver) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        lookup: Callable[[Source, Call], None],
+        lost: Callable[[Source | None, Exception], None],
+    ) -> None:
         self._entries: list[tuple[_Hooks, int]] = []
         self.undo: list[Callable[[], None]] = []
-        self.receiver = receiver
-        self.fail = partial(receiver.lost, None)
+        self.modes: list[Mode] = []
+        self._lookup, self._lost, self.fail = lookup, lost, partial(lost, None)
         self._readers: list[tuple[_Hooks, int]] = []
         callers: dict[Source | None, Callers | None] = {None: None}
         for source in (each for each in sources if not isinstance(each, FunctionSource)):
@@ -107,15 +110,19 @@ class Wiring:
             if cover is not None and cover not in callers:
                 inside = callers[cover] = Callers()
                 self.bracket(cover.module, inside.enter, inside.leave)
-            self._watch(source, LookupHook(source, receiver, callers[cover]))
-        _forget_compiled_code()
+            self._watch(source, self.lookup_hook(source, callers[cover]))
+        if sources:
+            _forget_compiled_code()
+
+    def lookup_hook(self, source: Source, covering: Callers | None = None) -> LookupHook:
+        return LookupHook(source, self._lookup, self._lost, covering)
 
     def _watch(self, source: Source, hook: LookupHook) -> None:
         module: Any = source.module
         self.undo += source.prepare()
         if isinstance(source, SubclassSource):
             mode = _Interceptor(source, hook)
-            self.undo.append(mode.stop)
+            self.modes.append(mode)
             start, finish = Switch(mode.start, self.fail), Switch(mode.finish, self.fail)
             self._add(start, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
             self._add(
@@ -149,12 +156,11 @@ class Wiring:
         """Call `enter` before the module's other hooks, and `leave` after it, even if it raises."""
         self.around(module, Hook(enter, self.fail), Hook(leave, self.fail))
 
-    def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
-        """Call `action` with the module's output, in eager code."""
-        self._add(EagerHook(action, self.fail), module._forward_hooks, first=True)
-
     def after_lookup(
-        self, source: Source, due: Container[Source], action: Callable[[Source, Any], None]
+        self,
+        source: Source,
+        due: Container[tuple[Source, int]],
+        action: Callable[[Source, Any], None],
     ) -> None:
         """Call `action` with the source's output if it is `due`, which costs far less if not."""
         hook = DueHook(action, self.fail, source, due)
@@ -176,14 +182,34 @@ class Wiring:
         self._add(check, module._load_state_dict_pre_hooks)
         self._add(EagerHook(lambda _: after(), self.fail), module._load_state_dict_post_hooks)
 
-    def remove(self) -> None:
-        entries, self._entries, self._readers = self._entries, [], []
-        for hooks, key in reversed(entries):
+    def remove(self, modules: Sequence[nn.Module] = ()) -> None:
+        """Another thread that has one of the modes loses it when it next calls any of `modules`."""
+        while self._entries:
+            hooks, key = self._entries[-1]
             hooks.pop(key, None)
             if min(hooks, default=0) >= 0:
                 vars(hooks).pop("__reduce_ex__", None)
+            del self._entries[-1:]
+        self._readers = []
         while self.undo:
-            self.undo.pop()()
+            self.undo[-1]()
+            del self.undo[-1:]
+        modes, self.modes = [mode for mode in self.modes if _is_left(mode)], []
+        if modes:
+            rest = Wiring((), lambda *_: None, lambda *_: None)
+            hook = Hook(partial(rest._sweep, modes), rest.fail)
+            for module in modules:
+                rest._add(hook, module._forward_hooks, module._forward_hooks_always_called)
+
+    def _sweep(self, modes: list[Mode]) -> None:
+        if not [mode for mode in modes if _is_left(mode)]:
+            self.remove()
+
+
+def _is_left(mode: Mode) -> bool:
+    """Remove it from this thread. Returns whether any other still has it."""
+    mode.remove()
+    return not mode.threads.isdisjoint(sys._current_frames())
 
 
 def _forget_compiled_code() -> None:

@@ -1,15 +1,16 @@
-"""Finds the matrices of a module, a state dict or a saved checkpoint, without reading them."""
+"""The matrices of a module, a state dict or a saved checkpoint, read a few rows at a time."""
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +19,130 @@ from recviz import _storage
 from recviz._names import clipped
 from recviz._storage import Place, place
 from recviz.model import WRAPPED, Table, Unreadable, discover
-from recviz.offline._matrices import (
-    ON_META,
-    SPREAD_OUT,
-    Matrix,
-    Piece,
-    Read,
-    Window,
-    in_file,
-    in_memory,
-)
+
+# From rows `start` to `stop`. The result may be overwritten by the next call.
+Read = Callable[[int, int], Tensor]
+# Two kinds of a Matrix's `trouble`.
+SPREAD_OUT = "it is spread over several ranks. Compare distributed checkpoints of it"
+ON_META = "it is on the meta device, and has no values"
+
+
+class Piece(NamedTuple):
+    first_row: int
+    first_column: int
+    rows: int
+    columns: int
+    # Called once for each pass over the matrix.
+    reader: Callable[[], Read]
+
+
+class Matrix(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: Sequence[Piece]
+    # Why it cannot be compared, if it cannot.
+    trouble: str = ""
+
+    def reader(self) -> Read:
+        opened: dict[int, Read] = {}
+
+        def read(start: int, stop: int) -> Tensor:
+            whole = None
+            for at, (row, column, rows, columns, reader) in enumerate(self.pieces):
+                low, high = max(start, row), min(stop, row + rows)
+                if low >= high:
+                    opened.pop(at, None)
+                    continue
+                opened[at] = opened.get(at) or reader()
+                values = opened[at](low - row, high - row)
+                if values.shape == (stop - start, self.shape[1]):
+                    return values
+                whole = values.new_empty(stop - start, self.shape[1]) if whole is None else whole
+                whole[low - start : high - start, column : column + columns] = values
+            assert whole is not None
+            return whole
+
+        return read
+
+
+def _rows_of(tensor: Tensor) -> Read:
+    return lambda start, stop: tensor[start:stop].detach().cpu()
+
+
+def in_memory(value: Any) -> Matrix:
+    """A tensor, or a sharded one of which this process has every part."""
+    shape = tuple(value.size())
+    if hasattr(value, "placements"):
+        parts = [((0, 0), value.to_local())]
+    elif hasattr(value, "local_shards"):
+        parts = [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
+    else:
+        parts = [((0, 0), value)]
+    if len(shape) != 2:
+        return Matrix(shape, value.dtype, ())
+    pieces = [Piece(*corner, *part.shape, partial(_rows_of, part)) for corner, part in parts]  # type: ignore[call-arg]
+    trouble = ""
+    if sum(piece.rows * piece.columns for piece in pieces) < shape[0] * shape[1]:
+        trouble = SPREAD_OUT
+    elif any(part.is_meta for _, part in parts):
+        trouble = ON_META
+    return Matrix(shape, value.dtype, pieces, trouble)
+
+
+class _FileRows:
+    """It reads into one buffer. Mapping the file would count all of it as this process's memory."""
+
+    def __init__(self, path: Place, offset: int, columns: int, dtype: torch.dtype) -> None:
+        self._path, self._offset, self._dtype = path, offset, dtype
+        self._width, self._buffer = (
+            columns * dtype.itemsize,
+            torch.empty(0, dtype=torch.uint8, device="cpu"),
+        )
+        self._file: Any = path.open("rb")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def __call__(self, start: int, stop: int) -> Tensor:
+        size = (stop - start) * self._width
+        if len(self._buffer) < size:
+            self._buffer = self._buffer.new_empty(size)
+        self._file.seek(self._offset + start * self._width)
+        if self._file.readinto(self._buffer.numpy()[:size].data) != size:
+            raise ValueError(f"{self._path} ends too soon. Copy or save it again, whole.")
+        return self._buffer[:size].view(self._dtype).view(stop - start, -1)
+
+
+def in_file(path: Place, offset: int, shape: Sequence[int], dtype: torch.dtype) -> Matrix:
+    if len(shape) != 2:
+        return Matrix(tuple(shape), dtype, ())
+    reader = partial(_FileRows, path, offset, shape[1], dtype)
+    return Matrix(tuple(shape), dtype, [Piece(0, 0, shape[0], shape[1], reader)])
+
+
+class FileSlice(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._at = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._at)
+        data = self._file.read(max(min(len(buffer), self._size - self._at), 0))
+        buffer[: len(data)], self._at = data, self._at + len(data)
+        return len(data)
+
 
 Key = tuple[str, ...]
 # Where trainers keep the weights, the likeliest first.
@@ -93,7 +208,7 @@ def _stored(path: Place, start: int, size: int) -> dict[Key, Matrix]:
 
     def load(device: str) -> dict[Key, Any]:
         with path.open("rb") as file:
-            window: Any = Window(file, start, size)
+            window: Any = FileSlice(file, start, size)
             return dict(_tensors(torch.load(window, device, weights_only=True)))
 
     found, loaded = {}, None
@@ -114,10 +229,10 @@ def _of_safetensors(path: Place) -> dict[Key, Matrix]:
         header = json.loads(file.read(min(size, 1 << 27)))
     return {
         (name,): in_file(
-            *(path, 8 + size + own["data_offsets"][0], own["shape"]),
-            dtype=getattr(torch, _TYPES.get(own["dtype"], "int64")),
+            *(path, 8 + size + entry["data_offsets"][0], entry["shape"]),
+            dtype=getattr(torch, _TYPES.get(entry["dtype"], "int64")),
         )
-        for name, own in header.items()
+        for name, entry in header.items()
         if name != "__metadata__"
     }
 
@@ -157,11 +272,11 @@ def _of_distributed(folder: Place, allow_pickle: bool) -> dict[Key, Matrix]:
     except Exception as error:
         raise ValueError(f"The `.metadata` of {folder} is damaged ({error!r}).") from None
     stored, found = {(at.fqn, tuple(at.offset or ())): where for at, where in places}, {}
-    for name, own in described.items():
-        if not hasattr(own, "chunks"):
+    for name, entry in described.items():
+        if not hasattr(entry, "chunks"):
             continue
         pieces, trouble = [], ""
-        for chunk in own.chunks if len(own.size) == 2 else ():
+        for chunk in entry.chunks if len(entry.size) == 2 else ():
             if chunk.sizes.numel():
                 where = stored[name, tuple(chunk.offsets)]
                 read = partial(_chunk, folder / where.relative_path, where.offset, where.length)
@@ -169,7 +284,7 @@ def _of_distributed(folder: Place, allow_pickle: bool) -> dict[Key, Matrix]:
                 if getattr(where, "transform_descriptors", None):
                     trouble = "it was saved compressed or encrypted"
         key = tuple(map(str, (metadata.planner_data or {}).get(name, (name,))))
-        found[key] = Matrix(tuple(own.size), own.properties.dtype, pieces, trouble)
+        found[key] = Matrix(tuple(entry.size), entry.properties.dtype, pieces, trouble)
     return found
 
 
@@ -185,7 +300,7 @@ def _of_path(path: Place, allow_pickle: bool) -> dict[Key, Matrix]:
     # A large model is saved as several numbered files.
     files = [name for name in names if name.lower().endswith(".safetensors")]
     found = [_of_file(path / name) for name in files]
-    merged = {key: matrix for own in found for key, matrix in own.items()}
+    merged = {key: matrix for matrices in found for key, matrix in matrices.items()}
     if not files or len(merged) < sum(map(len, found)):
         raise ValueError(f"{path} is a folder that is not one checkpoint. Give {_FORMS}.")
     return merged
@@ -193,16 +308,20 @@ def _of_path(path: Place, allow_pickle: bool) -> dict[Key, Matrix]:
 
 def _weights(found: dict[Key, Matrix]) -> dict[str, Matrix]:
     """By their keys in the model's own state dict."""
-    found = {key: own for key, own in found.items() if not any(map(_OPTIMIZER.fullmatch, key[:-1]))}
+    found = {
+        key: each for key, each in found.items() if not any(map(_OPTIMIZER.fullmatch, key[:-1]))
+    }
     while True:
         nests = {key[0] for key in found if len(key) > 1}
         sole = list(nests) if len(nests) == 1 and all(len(key) > 1 for key in found) else []
-        if (nest := next(iter([own for own in _NESTS if own in nests] + sole), None)) is None:
+        if (nest := next(iter([each for each in _NESTS if each in nests] + sole), None)) is None:
             break
         if nest not in _NESTS and all(key[1:] in (("weight",), ("bias",)) for key in found):
             break
-        found = {key[1:]: own for key, own in found.items() if key[0] == nest}
-    names = {key: [own for own in ".".join(key).split(".") if own not in WRAPPED] for key in found}
+        found = {key[1:]: each for key, each in found.items() if key[0] == nest}
+    names = {
+        key: [each for each in ".".join(key).split(".") if each not in WRAPPED] for key in found
+    }
     while names and all(parts[0] == "module" and parts[1:] for parts in names.values()):
         names = {key: parts[1:] for key, parts in names.items()}
     return {".".join(parts): found[key] for key, parts in names.items()}

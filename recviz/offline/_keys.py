@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from recviz._names import clipped
-from recviz.count._hashing import SPREAD
 from recviz.count._rows import RowStore
+from recviz.count._samplers import SPREAD
 
 HASHED, KEYS = 1 << 62, (1 << 63) - 1
 _TEXT = (pl.String, pl.Categorical, pl.Enum, pl.Int128)
@@ -116,18 +116,18 @@ def text_bytes(column: Column) -> int:
     return (24 * len(kept) + int(kept.str.len_bytes().sum())) // max(len(column.keys), 1)
 
 
-class Names:
+class KeyNames:
     """The ids of the hashed keys that one table's `store` has records of."""
 
     def __init__(self, store: RowStore) -> None:
-        self._store, self._size, self._halvings = store, 0, 0
+        self._store, self._size, self._level = store, 0, 0
         self._parts = [pl.DataFrame(schema={"key": pl.Int64, "id": pl.String})]
 
     def learn(self, columns: list[Column]) -> None:
         """Call it after counting each chunk."""
         store = self._store
         # Thinning moves records, and otherwise new ones come last.
-        first = self._size if store.halvings == self._halvings else 0
+        first = self._size if store.level == self._level else 0
         if not first:
             self._parts = [
                 part.filter(pl.Series(store.find(part["key"].to_numpy()) >= 0))
@@ -146,18 +146,18 @@ class Names:
                 # Joining copies the text, which would otherwise keep the whole chunk in memory.
                 text = ids.gather(found).cast(pl.String) + ""
                 self._parts.append(pl.DataFrame({"key": keys[found], "id": text}))
-        self._size, self._halvings = store.size, store.halvings
+        self._size, self._level = store.size, store.level
 
     def ids(self, keys: np.ndarray, may_be_numbers: bool) -> pl.Series:
         """Of these sorted keys: integers if they `may_be_numbers` and all are, or else text."""
         plain = int(np.searchsorted(keys, HASHED))
-        own = pl.Series("id", keys[:plain])
+        plain_ids = pl.Series("id", keys[:plain])
         if plain == len(keys) and may_be_numbers:
-            return own
+            return plain_ids
         known = pl.concat(self._parts).sort("key")
         text = known["id"].gather(np.searchsorted(known["key"].to_numpy(), keys[plain:]))
         for kind in (pl.Int64, pl.UInt64) if may_be_numbers else ():
             numbers = text.cast(kind, strict=False)
             if numbers.cast(pl.String).equals(text):
-                return pl.concat([own.cast(kind), numbers])
-        return pl.concat([own.cast(pl.String), text])
+                return pl.concat([plain_ids.cast(kind), numbers])
+        return pl.concat([plain_ids.cast(pl.String), text])

@@ -3,29 +3,131 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from dataclasses import replace
+from itertools import chain, pairwise
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from recviz._kinds import kinds_named
-from recviz._names import clipped, listing, resolve
+from recviz._errors import Note
+from recviz._names import clipped, kinds_named, listing, parse_bytes, resolve
 from recviz._progress import progress_bar
-from recviz._sizes import parse_bytes
-from recviz.count._batches import Batches, Call, Layout, Pass, search_flags
-from recviz.count._counter import Counter
-from recviz.count._features import Features, Fed, sample_size
-from recviz.count._notes import sampling_notes
-from recviz.count._summary import RankState, Summary
-from recviz.count._table import Shape
-from recviz.offline import _times
-from recviz.offline._keys import HASHED, KEYS, Column, Names, holds_text, read_column, text_bytes
+from recviz.analysis._run import Run
+from recviz.count._batches import Batches, KeyLayout, Lookups, Outcome, search_flags
+from recviz.count._counter import CountPlan, TableCounts, count
+from recviz.count._estimates import sampling_notes, with_estimates
+from recviz.count._features import Feature, Features, sample_size
+from recviz.count._records import Heat, Labels, RowStats
+from recviz.count._samplers import in_sample
+from recviz.count._summary import RankState, ShardLoad, Summary, TableSummary, Traits
+from recviz.offline import _log
+from recviz.offline._keys import HASHED, KEYS, Column, KeyNames, holds_text, read_column, text_bytes
 from recviz.offline._log import Log, open_log, unreadable
-from recviz.offline._tables import table_of
-from recviz.run._record import Record
-from recviz.run._run import Run
+from recviz.store._reader import Stored
+
+_BLOCK = 1 << 20
+_TYPES = {pl.Int64: "int", pl.UInt64: "uint", pl.String: "text"}
+
+
+def _free(rows: np.ndarray, level: int, taken: np.ndarray) -> np.ndarray:
+    """For each, the next row from it on that is neither in the sample nor `taken`."""
+    rows, at = rows.copy(), np.arange(len(rows))
+    while len(at := at[in_sample(rows[at], level) | np.isin(rows[at], taken)]):
+        rows[at] += 1
+    return rows
+
+
+def _numbered(sampled: np.ndarray, level: int) -> np.ndarray:
+    """About rising rows, such that those of the `sampled` ids are the rows in the sample."""
+    if not level:
+        return np.arange(len(sampled))
+    blocks: list[np.ndarray] = []
+    while sum(map(len, blocks)) <= sampled.sum():
+        rows = np.arange(_BLOCK) + len(blocks) * _BLOCK
+        blocks.append(rows[in_sample(rows, level)])
+    rows, taken = np.concatenate(blocks)[(sampled.cumsum() - 1).clip(min=0)], np.zeros(0, np.int64)
+    for heavy in np.flatnonzero(~sampled):
+        taken = np.append(taken, _free(rows[heavy : heavy + 1], level, taken))
+    rows[~sampled] = taken
+    return rows
+
+
+class _Numbering:
+    """Rows for a table's kept keys, in the order of their ids."""
+
+    def __init__(self, keys: np.ndarray, ids: pl.Series, level: int) -> None:
+        by_id, self._level = ids.arg_sort().to_numpy(), level
+        self._keys, self.rows = keys, np.empty(len(keys), np.int64)
+        self.rows[by_id] = _numbered(in_sample(keys[by_id], level), level)
+        self.size = int(self.rows.max(initial=-1)) + 1
+
+    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        at = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        return self.rows[at], self._keys[at] != keys
+
+    def nearby(self, keys: np.ndarray) -> np.ndarray:
+        """A key that was not kept gets a row beside its neighbour's."""
+        rows, unknown = self._find(keys)
+        if unknown.any():
+            heavy = self.rows[~in_sample(self.rows, self._level)]
+            rows[unknown] = _free(rows[unknown], self._level, heavy)
+        return rows
+
+    def apart(self, keys: np.ndarray, size: int) -> np.ndarray:
+        """A key that was not kept gets a number of its own, from `size` up."""
+        rows, unknown = self._find(keys)
+        rows[unknown] = size + np.unique(keys[unknown], return_inverse=True)[1]
+        return rows
+
+
+def table_of(
+    name: str,
+    counts: TableCounts,
+    stats: RowStats,
+    ids: pl.Series | None,
+    traffic: dict[str, Any],
+    steps: int,
+) -> TableSummary:
+    """`ids` are those of the `stats`, or None if the keys are rows already."""
+    level, rows, touched = counts.store.level, counts.plan.rows, counts.touched
+    fields = traffic | counts.samples(steps)
+    if ids is None:
+        stats = replace(stats, raw_id=stats.row)
+    else:
+        numbering, sample = _Numbering(stats.row, ids, level), fields["lookup_sample"]
+        order, sample = numbering.rows.argsort(), replace(sample, row=numbering.nearby(sample.row))
+        stats, ids = replace(stats, row=numbering.rows)[order], ids.gather(order)
+        rows = max(numbering.size, int(sample.row.max(initial=-1)) + 1, touched)
+        heat = Heat.of(step=sample.step, row=sample.row, lookups=sample.weight)
+        by_feature = fields["feature_sample"]
+        fields.update(
+            lookup_sample=sample,
+            heat=Heat.of_grid(heat.grid(steps, rows), steps, rows, is_sampled=sample.level > 0),
+            feature_sample=replace(by_feature, id=numbering.apart(by_feature.id, rows)),
+            has_raw_ids=level > 0,
+        )
+        if ids.dtype == pl.String:
+            fields["labels"] = Labels(stats.row, ids.to_numpy())
+        else:
+            stats = replace(stats, raw_id=ids.to_numpy().view(np.int64))
+    id_type = "int" if ids is None else _TYPES[ids.dtype.base_type()]  # type: ignore[index]
+    table = TableSummary(
+        name=name,
+        rows=rows,
+        dim=0,
+        steps=steps,
+        shards=(ShardLoad(0, 0, rows, 0, 0, counts.lookups, touched),),
+        lookups=counts.lookups,
+        out_of_range=counts.out_of_range,
+        sample_level=level,
+        traits=Traits(remapped=ids is not None, id_type=id_type),
+        row_stats=stats,
+        **fields,
+    )
+    return with_estimates(table)
+
 
 _TIME = "recviz time"
 _LEAST_MEMORY, _MOST_LINES, _MOST_CALLS = 1_000_000, 1 << 19, 1 << 14
@@ -86,45 +188,40 @@ class _Profile:
         for feature, table in tables.items():
             is_text = holds_text(feature, schema[feature]) and not log.is_text
             if self._is_text.setdefault(table, is_text) != is_text:
-                own = listing(name for name in tables if tables[name] == table)
-                raise TypeError(f"{own} share {table!r}, but not all are text. Give them one type.")
+                column = listing(name for name in tables if tables[name] == table)
+                raise TypeError(
+                    f"{column} share {table!r}, but not all are text. Give them one type."
+                )
         trace, none = max(memory // 16 // 24 // len(names), 256), np.zeros(0, np.int64)
         sizes = [self._sizes.get(name, KEYS) for name in names]
-        shapes = [Shape(size, 0, size, none, 512, trace) for size in sizes]
         # The rest is for the chunks, for ids that are kept as text, and for making the Run.
-        share = 4 + max(text_bytes(own) for own in self._columns(head)) // 6
-        self._counter = Counter(shapes, memory // share, memory // 64 // len(names))
-        self._names = [Names(table.store) for table in self._counter.tables]
+        share = 4 + max(text_bytes(column) for column in self._columns(head)) // 6
+        plans = (CountPlan(n, 0, n, none, memory // share // len(names), 512, trace) for n in sizes)
+        self._counts = list(map(TableCounts, plans))
+        self._names = [KeyNames(table.store) for table in self._counts]
         fed = [
-            Fed(name, {table: self._sizes.get(table, 0)}, False) for name, table in tables.items()
+            Feature(name, {table: self._sizes.get(table, 0)}, False)
+            for name, table in tables.items()
         ]
         self._features = Features(fed, sample_size(memory, len(fed)))
         self._layouts = [
-            Layout(1, None, np.array([[0, names.index(table), -1]]), np.array([[0, at, -1]]), None)
+            KeyLayout(
+                1, None, np.array([[0, names.index(table), -1]]), np.array([[0, at, -1]]), None
+            )
             for at, table in enumerate(tables.values())
         ]
         self.steps, self._ids = 0, [0] * len(tables)
 
-    def _calls(
-        self,
-        at: int,
-        column: Column,
-        passes: list[Pass],
-        lines: np.ndarray,
-        places: tuple[int, int],
-    ) -> Iterable[Call]:
-        """`lines` are the batches' edges, and `places` where the column's ids and lengths start."""
-        ids, bags = lines, np.full(len(lines), -1)
-        if column.lengths is not None:
-            ids, bags = np.append(0, column.lengths.cumsum())[lines], lines + places[1]
-        flags = map(search_flags, (self._ids[at] + ids[:-1]).tolist(), (p.step for p in passes))
+    def _calls(self, at: int, column: Column, lines: np.ndarray) -> Iterator[Lookups]:
+        """One feature's batches, whose edges are these `lines`."""
+        lengths, before = column.lengths, self._ids[at]
+        ids = lines if lengths is None else np.append(0, lengths.cumsum())[lines]
         self._ids[at] += len(column.keys)
-        starts, firsts = (ids + places[0]).tolist(), bags.tolist()
-        return zip(
-            *(repeat(self._layouts[at]), passes, np.diff(lines)[:, None].tolist(), repeat(None)),
-            *(flags, repeat(0), starts, starts[1:], firsts, firsts[1:]),
-            strict=False,
-        )
+        spans = zip(pairwise(lines.tolist()), pairwise(ids.tolist()), strict=True)
+        for step, ((first, last), (start, stop)) in enumerate(spans, self.steps):
+            bags = None if lengths is None else lengths[first:last]
+            flags = search_flags(before + start, step)
+            yield Lookups(self._layouts[at], column.keys[start:stop], bags, (last - first,), flags)
 
     def _columns(self, chunk: pl.DataFrame) -> list[Column]:
         return [
@@ -135,47 +232,45 @@ class _Profile:
     def add(self, chunk: pl.DataFrame) -> None:
         columns = self._columns(chunk)
         lines = np.append(np.arange(0, chunk.height, self._batch_size), chunk.height)
-        passes = [Pass(self.steps + step) for step in range(len(lines) - 1)]
-        # A buffer ends with a spare id.
-        ids, lengths = [*(own.keys for own in columns), np.zeros(1, np.int64)], [lines[:0]]
-        calls = []
-        for at, column in enumerate(columns):
-            places = sum(map(len, ids[:at])), sum(map(len, lengths))
-            calls.append(self._calls(at, column, passes, lines, places))
-            lengths += [] if column.lengths is None else [column.lengths]
-        in_turn = list(chain.from_iterable(zip(*calls, strict=True)))
-        batches = Batches(in_turn, np.concatenate(ids), np.concatenate(lengths))
-        self._counter.count(batches.ids, batches.pieces()[0])
+        steps = range(self.steps, self.steps + len(lines) - 1)
+        calls = (self._calls(at, column, lines) for at, column in enumerate(columns))
+        outcomes = [
+            outcome for step in steps for outcome in [Outcome(step, True, step)] * len(columns)
+        ]
+        batches = Batches(list(chain.from_iterable(zip(*calls, strict=True))), outcomes)
+        count(self._counts, batches.ids, batches.pieces()[0])
         self._features.describe(batches)
         for table, names in zip(self._order, self._names, strict=True):
             pairs = zip(columns, self._tables.values(), strict=True)
-            names.learn([] if table in self._sizes else [own for own, to in pairs if to == table])
-        self.steps += len(passes)
+            names.learn(
+                [] if table in self._sizes else [feature for feature, to in pairs if to == table]
+            )
+        self.steps += len(steps)
 
-    def record(self, muted: tuple[str, ...], watch: _times.CalendarWatch | None) -> Record:
-        found, notes = [], []
-        for name, counts, names in zip(self._order, self._counter.tables, self._names, strict=True):
-            own = counts.all_lines()
-            ids = None if name in self._sizes else names.ids(own.row, not self._is_text[name])
+    def summary(self, muted: tuple[str, ...], watch: _log.CalendarWatch | None) -> Summary:
+        tables, notes = [], []
+        for name, counts, names in zip(self._order, self._counts, self._names, strict=True):
+            stats = counts.all_stats()
+            ids = None if name in self._sizes else names.ids(stats.row, not self._is_text[name])
             if (
                 ids is not None
                 and ids.dtype == pl.String
-                and 2 * (own.row < HASHED).sum() > len(own)
+                and 2 * (stats.row < HASHED).sum() > len(stats)
             ):
-                notes.append(
+                text = (
                     f"The ids of {name!r} are taken as text, since not all are plain integers: "
                     f"one is {clipped(ids[-1], 40)!r}."
                 )
-            found.append(table_of(name, counts, own, ids, self._features.traffic(name), self.steps))
-        tables, lines = zip(*found, strict=True)
-        summary = Summary(
-            *(self.steps, tables, tables, tuple(self._features.summaries(0))),
+                notes.append(Note("input", text))
+            traffic = self._features.of_table(name, counts.first_steps)
+            tables.append(table_of(name, counts, stats, ids, traffic, self.steps))
+        return Summary(
+            *(self.steps, tuple(tables), tuple(tables), tuple(self._features.summaries(0))),
             (RankState(0, self.steps, "finished"),),
-            (*notes, *sampling_notes((table, 0) for table in tables)),
+            (*notes, *sampling_notes(tables)),
             muted,
             calendar=None if watch is None else watch.calendar(self.steps),
         )
-        return Record(summary, lines)
 
 
 def profile(
@@ -225,9 +320,9 @@ def profile(
         int(batch_size),
     )
 
-    def count(chunks: Iterable[pl.DataFrame]) -> Run:
+    def counted_run(chunks: Iterable[pl.DataFrame]) -> Run:
         counted = _Profile(log, head, tables, rows, batch_size, room)
-        watch = None if time is None else _times.CalendarWatch(are_dates)
+        watch = None if time is None else _log.CalendarWatch(are_dates)
         with progress_bar(progress, "Counting", log.height, " lines") as bar:
             for chunk in _whole_batches(chunks, batch_size):
                 if watch is not None:
@@ -236,7 +331,7 @@ def profile(
                 bar.update(chunk.height)
         if not counted.steps:
             raise ValueError(f"{log.name} has no lines. Give a log with some ids.")
-        return Run(counted.record(muted, watch))
+        return Run(Stored(counted.summary(muted, watch)))
 
     try:
         head = log.lines.head(1000).collect()
@@ -245,16 +340,16 @@ def profile(
         size = min(room // 16 // line_bytes, _MOST_LINES, _MOST_CALLS * batch_size // len(tables))
         size = max(size // batch_size, 1) * batch_size
         if time is None:
-            return count(log.lines.collect_batches(chunk_size=size))
-        number, are_dates = _times.as_number(log.lines, time, time_format)
+            return counted_run(log.lines.collect_batches(chunk_size=size))
+        number, are_dates = _log.as_number(log.lines, time, time_format)
         lines = log.lines.select(*map(pl.selectors.by_name, tables), number.alias(_TIME))
         try:
-            return count(_times.in_order(lines.collect_batches(chunk_size=size), _TIME))
-        except _times.OutOfOrder:
+            return counted_run(_log.in_order(lines.collect_batches(chunk_size=size), _TIME))
+        except _log.OutOfOrder:
             pass
-        return count(_times.sorted_chunks(lines, _TIME, size, max(room // line_bytes, size)))
-    except _times.NoTime:
-        raise _times.lacking(log.lines, str(time), number) from None
+        return counted_run(_log.sorted_chunks(lines, _TIME, size, max(room // line_bytes, size)))
+    except _log.NoTime:
+        raise _log.lacking(log.lines, str(time), number) from None
     except pl.exceptions.PolarsError as error:
         if isinstance(source, pl.LazyFrame):
             raise

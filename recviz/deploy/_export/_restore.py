@@ -12,8 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from recviz.deploy._export._config import Config, build, fill, parse
-from recviz.deploy._export._inputs import conform, is_batch
-from recviz.deploy._export._operator import OPERATOR, configs_in, pool
+from recviz.deploy._export._operator import OPERATOR, configs_in, conform, is_batch, pool
 
 
 def restore(program: ExportedProgram) -> nn.Module:
@@ -38,7 +37,7 @@ def restore(program: ExportedProgram) -> nn.Module:
             "with that, or if it has no EmbeddingBagCollection, run program.module()."
         )
     state = _copy_state(program)
-    root = Restored(_Graph(program))
+    root = Restored(_SharedGraph(program))
     placed: list[str] = []
     # Feature-processed first, because the model may also call the collection inside one.
     for config in sorted(configs, key=lambda config: config.processors is None):
@@ -67,7 +66,7 @@ def restore(program: ExportedProgram) -> nn.Module:
 class Restored(nn.Module):
     """Runs a program's graph, with its own submodules in the place of the operators."""
 
-    def __init__(self, graph: _Graph) -> None:
+    def __init__(self, graph: _SharedGraph) -> None:
         super().__init__()
         self._recviz_graph = graph
 
@@ -75,7 +74,7 @@ class Restored(nn.Module):
         return self._recviz_graph.run(self, args, kwargs)
 
 
-class _Graph:
+class _SharedGraph:
     """All of a program but its weights. It never changes, so copies of a module share it."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -90,7 +89,7 @@ class _Graph:
         signature = program.module_call_graph[0].signature
         self._names = (signature and signature.forward_arg_names) or []
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Graph:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _SharedGraph:
         return self
 
     def run(self, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,24 +1,179 @@
-"""From a model and example inputs to an ExportedProgram."""
+"""From a model and example inputs to an ExportedProgram. The model is not changed."""
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from inspect import Parameter, signature
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo import OptimizedModule
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.fx.experimental import _config as shapes_config
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
-from recviz.deploy._export._inputs import as_example, is_batch
-from recviz.deploy._export._operator import configs_in
-from recviz.deploy._export._ordinary import refuse_variable_batches
-from recviz.deploy._export._shadow import shadow
+from recviz.deploy._export._config import COLLECTIONS, bags_of, build, describe, parse
+from recviz.deploy._export._operator import as_example, call_operator, configs_in, is_batch
+
+_UNSHARDED = "Load its state_dict into the model built with plain collections, and export that."
+# By the package that defines a class, so that these need not be imported, nor listed one by one.
+_REFUSED = {
+    "torchrec.distributed": f"is sharded, so each rank holds only part of it. {_UNSHARDED}",
+    "torchrec.modules.fused_": f"keeps its weights and optimizer inside a kernel. {_UNSHARDED}",
+    "torchrec.quant": "is quantized. Export the float model, and quantize after restore.",
+    "torchrec.modules.mc_": "remaps ids by state that changes as it runs. Remap them outside the "
+    "model, and export the rest.",
+    "fbgemm_gpu": "is a raw FBGEMM kernel. Put its weights in an EmbeddingBagCollection.",
+}
+_TABLE_OPTIONS = ("mode", "max_norm", "padding_idx", "include_last_offset")
+
+
+def shadow(model: nn.Module) -> nn.Module:
+    """New modules around the model's own parameters, with copies of its buffers."""
+    for path, module in model.named_modules():
+        for cls in type(module).__mro__:
+            for package, reason in _REFUSED.items():
+                if cls.__module__.startswith(package):
+                    raise _refusal(path, module, reason)
+    root = _copy(model, {id(buffer): buffer.clone() for buffer in model.buffers()})
+    paths = defaultdict(list)
+    for path, module in root.named_modules(remove_duplicate=False):
+        if isinstance(module, COLLECTIONS):
+            paths[module].append(path)
+    configs = {collection: _checked(collection, names) for collection, names in paths.items()}
+    # The operator never calls the collection inside a feature-processed one, so that gets into
+    # the program only if the model calls it too.
+    for collection, config in configs.items():
+        collection.forward = partial(call_operator, collection, config)
+    return root
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Unlike deepcopy, this shares whatever is not a module or a way to reach one."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, OptimizedModule):
+        return _copy(value._orig_mod, copies)
+    if isinstance(value, DistributedDataParallel):
+        return _copy(value.module, copies)
+    if isinstance(value, nn.Module):
+        module = copies[id(value)] = object.__new__(type(value))
+        vars(module).update(_copy(vars(value), copies))
+        vars(module).pop("_compiled_call_impl", None)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+                del hooks[key]
+        return module
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _copy(value.__self__, copies))
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _copy(item, copies)) for key, item in value.items())
+    if type(value) in (list, tuple, set):
+        return type(value)(_copy(item, copies) for item in value)
+    return value
+
+
+def _is_ours(hook: object) -> bool:
+    return type(hook).__module__.startswith("recviz.")
+
+
+def _checked(collection: nn.Module, paths: list[str]) -> str:
+    """The collection's configuration, once it is known to say all that the collection does."""
+    path = paths[0]
+    forward = getattr(collection.forward, "__func__", None)
+    if not any(forward is cls.forward for cls in COLLECTIONS):
+        raise _refusal(
+            path, collection, "has a `forward` of its own. Move that to a module around it."
+        )
+    for name, inner in collection.named_modules(prefix=path):
+        # A collection's own hooks are traced, except at the root, which is restored bare.
+        if (inner._forward_pre_hooks or inner._forward_hooks) and (name != path or not path):
+            raise _refusal(
+                name, inner, "has a forward hook, which the operator would skip. Remove it."
+            )
+    bags = bags_of(collection)
+    if any(getattr(table, "use_virtual_table", False) for table in bags.embedding_bag_configs()):
+        raise _refusal(path, collection, "has a virtual table. Copy its rows to an ordinary one.")
+    config = describe(collection, paths)
+    for name, expected in bags_of(build(parse(config))).embedding_bags.items():
+        table = bags.embedding_bags[name]
+        if type(table) is not type(expected) or any(
+            getattr(table, option) != getattr(expected, option) for option in _TABLE_OPTIONS
+        ):
+            raise _refusal(
+                path,
+                collection,
+                f"has {table} as its table {name!r}, where its config gives {expected}. "
+                "Only the config is stored, so make the two agree.",
+            )
+    return config
+
+
+def _refusal(path: str, module: nn.Module, reason: str) -> ValueError:
+    where = repr(path) if path else "the model"
+    return ValueError(f"Cannot export {where}: this {type(module).__name__} {reason}")
+
+
+_PLAIN = pytree.SUPPORTED_NODES[KeyedJaggedTensor]
+
+
+class _PrintsAsPlain(type):
+    def __repr__(cls) -> str:
+        # torch compares an argument's type with the signature's by how the two print.
+        return repr(KeyedJaggedTensor)
+
+
+class _Ordinary(metaclass=_PrintsAsPlain):
+    """The stand-in. It has no instances, and unflattens to a KeyedJaggedTensor."""
+
+
+def _leaves(batch: KeyedJaggedTensor, spec: pytree.TreeSpec) -> list[Any]:
+    uneven = batch.variable_stride_per_key() and len(set(batch.stride_per_key())) > 1
+    if uneven or batch.inverse_indices_or_none() is not None:
+        raise ValueError(
+            "The program takes ordinary batches, and this one is variable. Give it "
+            "recviz.sparse.expand(batch), or restore it."
+        )
+    return _PLAIN.flatten_fn(batch)[0]
+
+
+pytree.register_pytree_node(
+    _Ordinary,
+    _PLAIN.flatten_fn,
+    _PLAIN.unflatten_fn,
+    # Saved programs hold this name.
+    serialized_type_name="recviz.deploy.ordinary_batch",
+    flatten_with_keys_fn=_PLAIN.flatten_with_keys_fn,
+)
+register_pytree_flatten_spec(_Ordinary, _leaves)
+
+
+def _marked(spec: pytree.TreeSpec) -> pytree.TreeSpec:
+    if spec.is_leaf():
+        return spec
+    kind = _Ordinary if spec.type is KeyedJaggedTensor else spec.type
+    return pytree.TreeSpec(kind, spec.context, [_marked(child) for child in spec.children()])
+
+
+def refuse_variable_batches(program: ExportedProgram) -> None:
+    """Make a program that was traced with a plain, ordinary batch refuse a variable one.
+
+    Such a program has inputs for the strides and the inverse indices, but they were None, so torch
+    neither checks them nor lets a saved graph read them. The rest of a variable batch can look just
+    like a smaller ordinary one. Only the function that flattens an argument sees all of it, and
+    torch picks that by the type that the program's signature names. So that names a stand-in.
+    """
+    """Every plain batch among its arguments must have been ordinary, as `as_example` leaves it."""
+    signature: Any = program.module_call_graph[0].signature
+    signature.in_spec = _marked(signature.in_spec)
 
 
 def export(

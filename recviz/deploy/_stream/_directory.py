@@ -16,9 +16,9 @@ import torch
 from recviz._storage import Place, names_in, place, versions, write_whole
 from recviz.deploy._stream._format import (
     MEND,
+    ChangedValues,
     Header,
     NewerFormat,
-    Rows,
     StreamError,
     Update,
     encode,
@@ -140,18 +140,18 @@ def walk_back(directory: Place, number: int, since: int, stream: str) -> Iterato
         number = header.first - 1
 
 
-def _newest_of_each(pieces: Sequence[Rows]) -> Rows:
+def _newest_of_each(pieces: Sequence[ChangedValues]) -> ChangedValues:
     if len(pieces) == 1:
         return pieces[0]
     ids, order = torch.cat([piece.ids for piece in pieces]).sort(stable=True)
     last = torch.cat([ids[1:] != ids[:-1], ids.new_ones(1, dtype=torch.bool)])
-    return Rows(ids[last], torch.cat([piece.values for piece in pieces])[order[last]])
+    return ChangedValues(ids[last], torch.cat([piece.values for piece in pieces])[order[last]])
 
 
 def merge(directory: Place, chain: Sequence[Header]) -> Update:
     """One update with the effect of a chain from `walk_back`. Every file is verified."""
     newest, oldest = chain[0], chain[-1]
-    pieces: dict[str, list[Rows]] = {}
+    pieces: dict[str, list[ChangedValues]] = {}
     waiting = dict.fromkeys(newest.tables, 0)
     for expected in reversed(chain):
         path = path_of(directory, expected.number)

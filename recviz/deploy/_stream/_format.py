@@ -29,7 +29,7 @@ class NewerFormat(StreamError):
     pass
 
 
-class Shape(NamedTuple):
+class TableShape(NamedTuple):
     rows: int
     dim: int
     dtype: str
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 class Entry(NamedTuple):
     """What a header says of one table. The checksums are of the whole table."""
 
-    shape: Shape
+    shape: TableShape
     sent: int
     before: int | None
     after: int
@@ -59,7 +59,7 @@ class Header(NamedTuple):
         return all(entry.sent == entry.shape.rows for entry in self.tables.values())
 
     @property
-    def shapes(self) -> dict[str, Shape]:
+    def shapes(self) -> dict[str, TableShape]:
         return {name: entry.shape for name, entry in self.tables.items()}
 
     @property
@@ -71,7 +71,7 @@ class Header(NamedTuple):
         return {name: entry.after for name, entry in self.tables.items()}
 
 
-class Rows(NamedTuple):
+class ChangedValues(NamedTuple):
     """Rising int64 `ids`, and those rows as they are stored."""
 
     ids: Tensor
@@ -81,7 +81,7 @@ class Rows(NamedTuple):
 class Update(NamedTuple):
     header: Header
     # Only the tables that have rows.
-    rows: Mapping[str, Rows]
+    rows: Mapping[str, ChangedValues]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -134,7 +134,7 @@ def _read_start(file: BinaryIO, path: Place) -> tuple[Header, dict[str, str]]:
         )
     tables = {
         name: Entry(
-            Shape(int(table["rows"]), int(table["dim"]), table["dtype"]),
+            TableShape(int(table["rows"]), int(table["dim"]), table["dtype"]),
             int(table["sent"]),
             None if table["before"] is None else int(table["before"], 16),
             int(table["after"], 16),
@@ -174,5 +174,5 @@ def read_update(path: Place) -> Update:
                 or not (ids[0] >= 0 and ids[-1] < shape.rows and (ids[1:] > ids[:-1]).all())
             ):
                 raise ValueError(f"the rows of {name!r} are not those that its header describes")
-            rows[name] = Rows(ids, values)
+            rows[name] = ChangedValues(ids, values)
         return Update(header, rows)

@@ -1,4 +1,4 @@
-"""`Publisher`."""
+"""`Publisher`, and what it knows of the rows that replicas hold."""
 
 from __future__ import annotations
 
@@ -14,15 +14,105 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from recviz._sizes import parse_bytes
+from recviz._names import parse_bytes
 from recviz._storage import place
+from recviz.deltas import DeltaRows, ModelDeltaTracker, TrackingMode, merge, select
 from recviz.deploy._ranks import Corner
 from recviz.deploy._stream import _directory
-from recviz.deploy._stream._format import Entry, Header, Rows, StreamError, Update
-from recviz.deploy._stream._mirror import Mirror, Witness, copies
-from recviz.deploy._stream._ranks import ModelRanks
-from recviz.deploy._stream._shards import Area, Shard, checksum, survey
-from recviz.model import bookkeeping
+from recviz.deploy._stream._format import ChangedValues, Entry, Header, StreamError, Update
+from recviz.deploy._stream._shards import Area, ModelRanks, Shard, checksum, survey
+from recviz.model import bookkeeping, discover, where
+
+
+class Mirror:
+    """A fingerprint for every row of one shard, and for `top_k` the values of all or some."""
+
+    def __init__(self, shard: Shard, copy: bool) -> None:
+        self.fingerprints = shard.fingerprints()
+        self.copy = shard.live.to("cpu", copy=True) if copy else None
+        self._some: DeltaRows | None = None
+
+    def changed(self, shard: Shard, seen: DeltaRows | None) -> Tensor:
+        """The rows that differ. `seen` has earlier values of rows, which may be the replica's."""
+        differs = shard.fingerprints() != self.fingerprints
+        if seen is not None:
+            true = shard.fingerprints(*seen) == self.fingerprints[seen.ids]
+            self._some = merge(self._some, select(seen, where(true)))
+        if self._some is not None:
+            self._some = select(self._some, where(differs[self._some.ids]))
+        return where(differs)
+
+    def squared_distances(self, shard: Shard, ids: Tensor) -> Tensor:
+        """For the `ids` that `changed` has just returned."""
+        values = None if self._some is None else self._some.states
+        unknown = len(ids) - (0 if values is None else len(values))
+        if self.copy is None and unknown:
+            raise StreamError(
+                f"top_k cannot rank {shard.area.table!r}: {unknown:,} of its rows moved without a "
+                "lookup (as with Adam, momentum, weight decay or load_state_dict), and its "
+                f"{shard.live.nbytes:,} bytes did not fit in `memory`. Raise `memory`, or publish "
+                "without top_k. Nothing was sent or lost."
+            )
+        result = torch.empty(len(ids), dtype=torch.float64, device="cpu")
+        for block in shard.blocks(len(ids)):
+            held = values[block] if values is not None else self.copy[ids[block]]  # type: ignore[index]
+            result[block] = (shard.read(ids[block]).double() - held).square_().sum(dim=1)
+        return result
+
+    def accept(self, ids: Tensor, values: Tensor, fingerprints: Tensor) -> None:
+        """Replicas now hold these rows. Repeating the call is harmless."""
+        self.fingerprints[ids] = fingerprints
+        if self.copy is not None:
+            self.copy[ids] = values
+        if self._some is not None:
+            self._some = select(self._some, where(~torch.isin(self._some.ids, ids)))
+
+
+class LookupTracker:
+    """Sees rows of the tables too large to copy, just before their lookups change them."""
+
+    def __init__(self, model: nn.Module, skip: Sequence[str], tables: set[str]) -> None:
+        others = [table.name for table in discover(model, skip).tables if table.name not in tables]
+        # Skipping goes by dotted part, so a short name could take a wanted table with it.
+        others = [name for name in others if not any(f".{name}." in f".{t}." for t in tables)]
+        self._model, self._skip = model, [*skip, *others]
+        self._tracker = self._attach()
+
+    def _attach(self) -> ModelDeltaTracker:
+        return ModelDeltaTracker(
+            self._model, mode=TrackingMode.EMBEDDING, fqns_to_skip=self._skip, local_ids=True
+        )
+
+    def take(self, shards: Sequence[Shard]) -> dict[Area, DeltaRows]:
+        try:
+            delta = self._tracker.get_delta()
+        except RuntimeError:
+            # Fingerprints still find the rows that it missed; only ranking them is refused.
+            self._tracker.detach()
+            self._tracker = self._attach()
+            return {}
+        seen, starts = {}, dict.fromkeys(delta, 0)
+        for shard in shards:
+            table = shard.area.table
+            if table in delta:
+                (ids, values), start = delta[table], starts[table]
+                assert values is not None
+                starts[table] += shard.area.columns
+                seen[shard.area] = DeltaRows(ids.cpu(), values[:, start : starts[table]].cpu())
+        return seen
+
+    def detach(self) -> None:
+        self._tracker.detach()
+
+
+def copies(shards: Sequence[Shard], memory: int) -> set[Area]:
+    """The shards to copy whole: the smallest first, as many as fit."""
+    chosen = set()
+    for shard in sorted(shards, key=lambda shard: shard.live.nbytes):
+        if not shard.remaps and shard.live.nbytes <= memory:
+            memory -= shard.live.nbytes
+            chosen.add(shard.area)
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -43,14 +133,14 @@ class Published:
     """Changed rows that `top_k` left for later."""
 
 
-class _Changes(NamedTuple):
+class _ShardChanges(NamedTuple):
     """One shard's changed global rows, with their squared distances if they are to be ranked."""
 
     ids: Tensor
     distances: Tensor | None
 
 
-def _choose(changes: Sequence[_Changes], top_k: int | None) -> tuple[Tensor, int]:
+def _choose(changes: Sequence[_ShardChanges], top_k: int | None) -> tuple[Tensor, int]:
     """One table's rows to send, and how many that leaves."""
     ids, inverse = torch.cat([c.ids for c in changes]).unique(return_inverse=True)
     distances = [c.distances for c in changes if c.distances is not None]
@@ -88,7 +178,7 @@ class Publisher:
         self._directory = place(directory)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
         self._ranks = ranks = ModelRanks(model)
-        self._witness: Witness | None = None
+        self._lookups: LookupTracker | None = None
         self._mirrors: dict[Area, Mirror] = {}
         # An update that may or may not have reached the directory, and this rank's rows of it.
         self._attempt: tuple[Header, dict[Area, tuple[Tensor, Tensor, Tensor]]] | None = None
@@ -123,10 +213,10 @@ class Publisher:
             ranks.each(self._commit)
         whole = set(self._shapes) if full else self._unknown
         shards: list[Shard] = []
-        changes: dict[str, list[_Changes]] = {}
+        changes: dict[str, list[_ShardChanges]] = {}
         found = ranks.share(lambda: self._scan(shards, whole, top_k is not None))
         for area in (area for area, kind in found if kind == "ids"):
-            change = _Changes(found[area, "ids"], found.get((area, "distances")))
+            change = _ShardChanges(found[area, "ids"], found.get((area, "distances")))
             changes.setdefault(area.table, []).append(change)
 
         ids: dict[str, Tensor] = {}
@@ -171,9 +261,9 @@ class Publisher:
 
     def detach(self) -> None:
         """Remove any hooks, free the copies and let go of the model. Publishes nothing."""
-        if self._witness is not None:
-            self._witness.detach()
-        self._model = self._witness = self._attempt = None
+        if self._lookups is not None:
+            self._lookups.detach()
+        self._model = self._lookups = self._attempt = None
         self._mirrors = {}
 
     def __enter__(self) -> Publisher:
@@ -222,7 +312,7 @@ class Publisher:
             copied = copies(shards, parse_bytes(memory, "memory"))
             self._mirrors = {s.area: Mirror(s, s.area in copied) for s in shards}
         large = {s.area.table for s in shards if s.area not in copied and not s.remaps}
-        self._witness = Witness(model, self._skip, large) if large else None
+        self._lookups = LookupTracker(model, self._skip, large) if large else None
         return [(area, checksum(mirror.fingerprints)) for area, mirror in self._mirrors.items()]
 
     def _totals(self, sums: Iterable[Iterable[tuple[Area, int]]]) -> dict[str, int]:
@@ -266,14 +356,14 @@ class Publisher:
                 "The model's tables were added to, resized, cast or sharded after this Publisher "
                 "was created. Create another: in a new directory, unless it was only sharded."
             )
-        seen = {} if self._witness is None else self._witness.take(shards)
+        seen = {} if self._lookups is None else self._lookups.take(shards)
         changed = []
         for shard in shards:
             mirror = self._mirrors[shard.area]
             if shard.area.table not in whole or mirror.copy is None:
                 ids = mirror.changed(shard, seen.get(shard.area) if mirror.copy is None else None)
                 changed.append((shard, mirror, ids))
-        # Only now may ranking refuse: every mirror has taken what the witness saw.
+        # Only now may ranking refuse: every mirror has taken the rows that were looked up.
         fields = {}
         for shard, mirror, ids in changed:
             if shard.area.table not in whole:
@@ -284,7 +374,7 @@ class Publisher:
 
     def _collect(
         self, ids: Mapping[str, Tensor], sending: Mapping[Area, tuple[Tensor, Tensor, Tensor]]
-    ) -> dict[str, Rows]:
+    ) -> dict[str, ChangedValues]:
         """On rank 0, the rows of the tables that have any to send."""
 
         def pieces() -> dict[Corner, Tensor]:
@@ -295,7 +385,10 @@ class Publisher:
             }
 
         shapes = {name: (len(ids[name]), shape.dim) for name, shape in self._shapes.items()}
-        return {name: Rows(ids[name], v) for name, v in self._ranks.collect(pieces, shapes).items()}
+        return {
+            name: ChangedValues(ids[name], v)
+            for name, v in self._ranks.collect(pieces, shapes).items()
+        }
 
     def _commit(self) -> None:
         assert self._attempt is not None

@@ -1,16 +1,17 @@
-"""The rectangles of a model's tables that this process holds, and their rows' fingerprints."""
+"""The rectangles of a model's tables that each rank holds, and which rank answers for each."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recviz.deploy._stream._format import Shape, dtype_name
+from recviz.deploy._ranks import Ranks
+from recviz.deploy._stream._format import StreamError, TableShape, dtype_name
 from recviz.model import Table, Unreadable, discover, walk
 
 # These are part of the format. Odd 64-bit multipliers, as signed integers.
@@ -39,7 +40,7 @@ class Shard(NamedTuple):
     """Methods take local rows on the CPU, and return tensors on the CPU."""
 
     area: Area
-    shape: Shape
+    shape: TableShape
     live: Tensor
     # Whether its own lookups rewrite rows.
     rewrites: bool = False
@@ -112,7 +113,7 @@ def _shards_of(table: Table) -> Iterator[Shard]:
         if start * part.element_size() % 8:
             raise _refusal(table.name, "a column shard starts off a multiple of 8 bytes")
         area = Area(table.name, table.first_row, table.held, start, stop - start)
-        shape = Shape(table.rows, table.dim, dtype_name(part.dtype))
+        shape = TableShape(table.rows, table.dim, dtype_name(part.dtype))
         yield Shard(area, shape, part.detach(), table.rewrites)
 
 
@@ -135,7 +136,7 @@ def _remappings(model: nn.Module, skip: Sequence[str]) -> Iterator[Shard]:
             if isinstance(buffer, Tensor) and buffer.numel():
                 live = buffer.view(buffer.shape[0] if buffer.dim() else 1, -1)
                 area = Area(f"{path}.{key}", 0, live.shape[0], 0, live.shape[1])
-                shape = Shape(area.rows, area.columns, dtype_name(live.dtype))
+                shape = TableShape(area.rows, area.columns, dtype_name(live.dtype))
                 yield Shard(area, shape, live, remaps=True)
 
 
@@ -146,3 +147,42 @@ def survey(model: nn.Module, skip: Sequence[str]) -> list[Shard]:
         raise _refusal(name, f"it is a {reason}")
     shards = [shard for table in found.tables for shard in _shards_of(table)]
     return shards + list(_remappings(model, skip))
+
+
+def _group_of(model: nn.Module) -> Any:
+    for module in (each for place in walk(model) for each in (*place.wrappers, place.module)):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.process_group
+        group = getattr(vars(module).get("_env"), "process_group", None)
+        if group is not None:
+            return group
+    return None
+
+
+class ModelRanks(Ranks):
+    """A model that is neither sharded nor in DDP belongs to this process alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(_group_of(model) if isinstance(model, nn.Module) else None, StreamError)
+
+    def divide(
+        self, find: Callable[[], Sequence[Shard]]
+    ) -> tuple[dict[str, TableShape], set[Area]]:
+        """All ranks' tables, and the areas that this rank is the first to hold."""
+        shapes: dict[str, TableShape] = {}
+        owners: dict[Area, int] = {}
+        for rank, held in enumerate(self.each(lambda: [(s.area, s.shape) for s in find()])):
+            for area, shape in held:
+                owners.setdefault(area, rank)
+                if shapes.setdefault(area.table, shape) != shape:
+                    raise ValueError(f"{area.table!r} differs between ranks. Give all one model.")
+        covered = dict.fromkeys(shapes, 0)
+        for area in owners:
+            covered[area.table] += area.rows * area.columns
+        for name, shape in shapes.items():
+            if covered[name] != shape.rows * shape.dim:
+                raise ValueError(
+                    f"These ranks do not hold each row of {name!r} once. Pass the whole "
+                    "DistributedModelParallel model, with the same `skip` on every rank."
+                )
+        return shapes, {area for area, rank in owners.items() if rank == self.rank}

@@ -8,13 +8,20 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from recviz._errors import warn
 from recviz._names import listing
 from recviz._storage import place
 from recviz.deploy._stream import _directory
-from recviz.deploy._stream._format import Header, Rows, Shape, StreamError, Update, read_header
-from recviz.deploy._stream._ranks import ModelRanks
-from recviz.deploy._stream._shards import Area, Shard, checksum, survey
-from recviz.model import bookkeeping, warn
+from recviz.deploy._stream._format import (
+    ChangedValues,
+    Header,
+    StreamError,
+    TableShape,
+    Update,
+    read_header,
+)
+from recviz.deploy._stream._shards import Area, ModelRanks, Shard, checksum, survey
+from recviz.model import bookkeeping
 
 State = Mapping[str, int | None]
 
@@ -93,7 +100,7 @@ class Subscriber:
         shapes, _ = ranks.divide(find)
         shards = [s._replace(live=self._copies.get(s.area, s.live)) for s in found]
         sums = ranks.each(lambda: {s.area: checksum(s.fingerprints()) for s in shards})
-        rows: dict[str, Rows] = {}
+        rows: dict[str, ChangedValues] = {}
 
         def load(numbers: list[int]) -> tuple[int, Header]:
             start, (header, loaded) = self._load(numbers, shapes, _totals(sums))
@@ -115,17 +122,21 @@ class Subscriber:
         self._last = update.header
         return update.header.number - start
 
-    def _hand_out(self, rows: Mapping[str, Rows], shards: Sequence[Shard]) -> dict[str, Rows]:
+    def _hand_out(
+        self, rows: Mapping[str, ChangedValues], shards: Sequence[Shard]
+    ) -> dict[str, ChangedValues]:
         """Of the `rows` that rank 0 has, those that this rank's shards span."""
-        ids = self._ranks.share(lambda: {name: own.ids for name, own in rows.items()})
+        ids = self._ranks.share(lambda: {name: changed.ids for name, changed in rows.items()})
         spans: dict[str, slice] = {}
         for shard in shards:
             if (name := shard.area.table) in ids:
                 held = shard.within(ids[name])
                 before = spans.get(name, held)
                 spans[name] = slice(min(held.start, before.start), max(held.stop, before.stop))
-        values = self._ranks.share(lambda: {name: own.values for name, own in rows.items()}, spans)
-        return {name: Rows(ids[name][span], values[name]) for name, span in spans.items()}
+        values = self._ranks.share(
+            lambda: {name: changed.values for name, changed in rows.items()}, spans
+        )
+        return {name: ChangedValues(ids[name][span], values[name]) for name, span in spans.items()}
 
     def _copy_rewritten(self) -> None:
         shards = survey(self._replica, self._skip)
@@ -153,7 +164,7 @@ class Subscriber:
         return False
 
     def _load(
-        self, numbers: list[int], shapes: Mapping[str, Shape], state: State
+        self, numbers: list[int], shapes: Mapping[str, TableShape], state: State
     ) -> tuple[int, Update]:
         """The number that the replica is at, and one update that takes it to the newest."""
         directory, start = self._directory, self.number
@@ -179,7 +190,7 @@ class Subscriber:
                 break
         return start, _directory.merge(directory, chain) if chain else Update(newest, {})
 
-    def _require_tables(self, shapes: Mapping[str, Shape], header: Header) -> None:
+    def _require_tables(self, shapes: Mapping[str, TableShape], header: Header) -> None:
         path, streamed = _directory.path_of(self._directory, header.number), header.shapes
         for name, shape in shapes.items():
             if name not in streamed:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from recviz._names import unknown_table
-from recviz.model._adapters._base import Adapter, Found, Matrix, Table, Unsupported
-from recviz.model._adapters._functions import add_functions
+from recviz.model._adapters._base import Adapter, LooseMatrix, ModelTables, Table, Unsupported
+from recviz.model._adapters._torch import add_functions
 from recviz.model._walk import Place, unwrap, walk
 
 # An adapter is loaded only once the user has imported the library that it is for.
@@ -33,7 +33,7 @@ _LIBRARIES = (
 _HOLDERS = ("embedding_bags", "embeddings", "tbes")
 
 
-def _adapt(place: Place, adapters: list[Adapter], found: Found) -> bool:
+def _adapt(place: Place, adapters: list[Adapter], found: ModelTables) -> bool:
     """Whether the module's children are worth a look."""
     module, known = place.module, len(found.sources)
     try:
@@ -51,7 +51,7 @@ def _adapt(place: Place, adapters: list[Adapter], found: Found) -> bool:
     return False
 
 
-def _look_around(place: Place, found: Found, readers: dict[nn.Module | None, None]) -> None:
+def _look_around(place: Place, found: ModelTables, readers: dict[nn.Module | None, None]) -> None:
     """Note the matrices of a module that is no table's, and whose code may read those or tables."""
     module, known = place.module, len(found.matrices)
     compiled = getattr(module, "_compiled_call_impl", None) is not None
@@ -65,19 +65,19 @@ def _look_around(place: Place, found: Found, readers: dict[nn.Module | None, Non
                 and values.dim() == 2
                 and values.is_floating_point()
             ):
-                own = place.name if name == "weight" else place.below(name)
-                found.matrices.append(Matrix(own, module, name))
+                full_name = place.name if name == "weight" else place.below(name)
+                found.matrices.append(LooseMatrix(full_name, module, name))
     if place.path in found.modules or len(found.matrices) > known:
         readers.update(dict.fromkeys([place.parent, module]))
 
 
-def _survey(model: nn.Module) -> Found:
+def _survey(model: nn.Module) -> ModelTables:
     adapters = [
         import_module(f"{__name__}.{name}").adapt
         for library, name in _ADAPTERS
         if sys.modules.get(library)
     ]
-    found, seen, opened = Found(), set(), set()
+    found, seen, opened = ModelTables(), set(), set()
     readers: dict[nn.Module | None, None] = {unwrap(model): None}
 
     def enters(place: Place, child: str) -> bool:
@@ -104,7 +104,7 @@ def has_embeddings(value: object) -> bool:
     return bool(found.tables or found.unsupported)
 
 
-def _leave_out(found: Found, skip: Iterable[str]) -> None:
+def _leave_out(found: ModelTables, skip: Iterable[str]) -> None:
     """Drop the tables and modules that have one of `skip` as a dotted part of their name."""
     names = {name: t for t in found.tables for name in (t.name, *t.aliases)}
     known, kept = [*names, *found.unsupported], set(found.tables)
@@ -128,7 +128,7 @@ def _leave_out(found: Found, skip: Iterable[str]) -> None:
 
 def discover(
     model: nn.Module, skip: Iterable[str] = (), functional: bool = False, may_skip_all: bool = False
-) -> Found:
+) -> ModelTables:
     """The model's tables and the sources of their lookups. Raises if there are none."""
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -161,7 +161,7 @@ def discover(
     )
 
 
-def outdated(root: nn.Module | None, found: Found) -> dict[str, list[Table]]:
+def outdated(root: nn.Module | None, found: ModelTables) -> dict[str, list[Table]]:
     """What has changed in the model since `discover`, in words, with the tables that it affects."""
     changes = {f"{t.name!r} was resized": [t] for t in found.tables if t.was_resized()}
     watched = {source.module for source in found.sources}

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from recviz.count._summary import Traits
-from recviz.model._remapping import Remapping
-from recviz.model._tensors import at_least_float32, take_rows
+from recviz.model._remapping import LearnedRemapping, Remapping
+from recviz.model._tensors import Unreadable, at_least_float32, take_rows
 from recviz.model._walk import Place
 
 ID_TYPES = (torch.int64, torch.int32)
@@ -90,6 +90,16 @@ class Table:
     def is_remapped(self) -> bool:
         return self.remapping is not None and self.remapping.is_active
 
+    @property
+    def row_bytes(self) -> int:
+        """Of a whole row, whichever of its columns this rank holds."""
+        columns = sum(stop - start for start, stop in self.columns)
+        try:
+            held = sum(part.shape[1] * part.element_size() for part in self.parts())
+        except Unreadable:
+            return 4 * self.dim
+        return held * self.dim // max(columns, 1)
+
     def traits(self) -> Traits:
         name, momentum, decay = (
             (fused, False, False) if (fused := self.optimizer()) else self.updater
@@ -117,9 +127,20 @@ class Table:
         pieces = [take_rows(part, rows) for part in self.parts()]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
 
+    @property
+    def stored(self) -> range:
+        """The local rows for which `read` gives the weights."""
+        return range(self.held) if self.stored_rows is None else self.stored_rows
+
+    @property
+    def has_all_columns(self) -> bool:
+        return sum(stop - start for start, stop in self.columns) == self.dim
+
+    def __deepcopy__(self, memo: object) -> Table:
+        return self
+
     def stores(self, rows: np.ndarray) -> np.ndarray:
-        """For which of these rows `read` gives the weights."""
-        span = range(self.held) if self.stored_rows is None else self.stored_rows
+        span = self.stored
         return (rows >= span.start) & (rows < span.stop)
 
     def in_one_piece(self) -> Tensor | None:
@@ -263,7 +284,7 @@ class Source:
         return {route.feature: route.tables for route in self.routes(tuple(self._feeds))}
 
 
-class Matrix(NamedTuple):
+class LooseMatrix(NamedTuple):
     """A parameter or buffer with two axes, of a module that is no table's."""
 
     name: str
@@ -273,12 +294,12 @@ class Matrix(NamedTuple):
     @property
     def values(self) -> Any:
         """Not kept, since the module may replace it."""
-        own = self.module._parameters.get(self.attribute)
-        return self.module._buffers.get(self.attribute) if own is None else own
+        current = self.module._parameters.get(self.attribute)
+        return self.module._buffers.get(self.attribute) if current is None else current
 
 
 @dataclass
-class Found:
+class ModelTables:
     """What the adapters found in a model."""
 
     tables: list[Table] = field(default_factory=list)
@@ -292,7 +313,7 @@ class Found:
     # The modules that have a source, and the table of each plain module and weight, by `id`.
     watched: set[nn.Module] = field(default_factory=set)
     owners: dict[int, Table] = field(default_factory=dict)
-    matrices: list[Matrix] = field(default_factory=list)
+    matrices: list[LooseMatrix] = field(default_factory=list)
     # The modules whose own code may read a table or a matrix.
     readers: list[nn.Module] = field(default_factory=list)
     # Whether the model has a compiled part, and whether it has torch's attention.
@@ -315,7 +336,15 @@ class Found:
 
 
 # Adds what the module holds to Found and returns True, or returns False if it is not its kind.
-Adapter = Callable[[Place, Found], bool]
+Adapter = Callable[[Place, ModelTables], bool]
+
+
+def observed_by(source: Source, call: Call) -> LearnedRemapping | None:
+    """The remapping that can learn from the call's `raw` ids, if there is one."""
+    remapping = None if call.raw is None or call.ids.is_meta else source.tables[0].remapping
+    return (
+        remapping if isinstance(remapping, LearnedRemapping) and not remapping.is_refuted else None
+    )
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str) -> Any:

@@ -21,7 +21,7 @@ from torch import Tensor
 from recviz.count._summary import Traits
 from recviz.model._adapters._base import (
     Call,
-    Found,
+    ModelTables,
     Source,
     Table,
     Unsupported,
@@ -124,8 +124,8 @@ class KernelTable(Table):
         mode = getattr(module, "bounds_check_mode_int", None)
         check = None if mode is None else BoundsCheckMode(mode).name.removeprefix("V2_")
         outcomes = {"FATAL": "raises", "WARNING": "redirects", "IGNORE": "redirects"}
-        on_stray = "raises" if isinstance(module, DenseKernel) else outcomes.get(check or "", "")
-        return replace(super().traits(), on_stray=on_stray)
+        outcome = "raises" if isinstance(module, DenseKernel) else outcomes.get(check or "", "")
+        return replace(super().traits(), on_out_of_range=outcome)
 
     def gradient_rows(self, gradient: Tensor) -> Tensor:
         part, (kernel, index) = self.parts()[0], self.shards[0]
@@ -254,7 +254,7 @@ class KernelSource(Source):
         return Call(self._keys, ids, lengths, strides, self.module.training, weights)
 
 
-def adapt(place: Place, found: Found) -> bool:
+def adapt(place: Place, found: ModelTables) -> bool:
     module: Any = place.module
     if not isinstance(module, _KERNELS):
         if type(module).__module__.startswith("fbgemm_gpu") and hasattr(module, "embedding_specs"):

@@ -1,12 +1,14 @@
-"""TorchRec's sharded collections, as `DistributedModelParallel` makes them."""
+"""TorchRec's sharded collections, from `DistributedModelParallel`, in pipelines too."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embedding_tower_sharding import (
@@ -19,13 +21,71 @@ from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
 from torchrec.distributed.train_pipeline.runtime_forwards import EmbeddingPipelinedForward
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from recviz.model._adapters._base import Call, Found, Route, Table, Unsupported
-from recviz.model._adapters._early import EarlyCopies
+from recviz.model._adapters._base import Call, ModelTables, Route, Table, Unseen, Unsupported
 from recviz.model._adapters._fbgemm import DenseKernel, Kernel, KernelTable
-from recviz.model._adapters._torchrec import BatchSource, feeds_of, layout_of, note_remapping
-from recviz.model._tensors import Unreadable
+from recviz.model._adapters._torchrec import (
+    BatchSource,
+    feeds_of,
+    layout_of,
+    note_remapping,
+    read_batch,
+)
+from recviz.model._tensors import Unreadable, is_freed
 from recviz.model._walk import Place
+
+
+class EarlyCopies:
+    """Stands in for a sharded module's `input_dist`, for all the trackers that watch the module."""
+
+    def __init__(self, module: Any, peers: Iterable[nn.Module]) -> None:
+        """Any of the `peers` may have the batch freed, since they share it."""
+        self._module, self._peers, self._users = module, peers, 0
+        self._input_dist, self._was_own = module.input_dist, "input_dist" in vars(module)
+        self._copies: WeakKeyDictionary[KeyedJaggedTensor, Call] = WeakKeyDictionary()
+
+    @classmethod
+    def on(cls, module: Any, peers: Iterable[nn.Module]) -> EarlyCopies:
+        if not isinstance(module.input_dist, cls):
+            module.input_dist = cls(module, peers)
+        module.input_dist._users += 1
+        return module.input_dist  # type: ignore[no-any-return]
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users and self._module.input_dist is self:
+            del self._module.input_dist
+            if self._was_own:
+                self._module.input_dist = self._input_dist
+
+    def __call__(self, context: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._users and not torch.compiler.is_dynamo_compiling():
+            with suppress(Exception):  # `read` reports a batch that has no copy.
+                self._copy(args[0] if args else kwargs["features"])
+        return self._input_dist(context, *args, **kwargs)
+
+    def _copy(self, batch: Any) -> None:
+        frees = any(getattr(peer, "_free_features_storage_early", False) for peer in self._peers)
+        if frees and (call := read_batch(batch, True)):
+            parts: Any = (
+                part.detach().clone() if isinstance(part, Tensor) else part for part in call
+            )
+            self._copies[batch] = Call(*parts)
+
+    def read(self, batch: Any) -> Call | None:
+        training = self._module.training
+        if not (isinstance(batch, KeyedJaggedTensor) and _was_freed(batch)):
+            return read_batch(batch, training)
+        if batch not in self._copies:
+            raise Unseen("a pipeline freed a batch that was on its way when recviz attached")
+        return self._copies[batch]._replace(training=training)
+
+
+def _was_freed(batch: KeyedJaggedTensor) -> bool:
+    parts = batch.values(), batch.lengths_or_none(), batch.offsets_or_none()
+    return any(map(is_freed, parts))
+
 
 _TOWERS = (ShardedEmbeddingTower, ShardedEmbeddingTowerCollection)
 
@@ -54,7 +114,12 @@ class InputSource(BatchSource):
     counts_rows = False
 
     def __init__(
-        self, entrance: nn.Module, feeds: Any, collection: Any, lookups: list[Any], found: Found
+        self,
+        entrance: nn.Module,
+        feeds: Any,
+        collection: Any,
+        lookups: list[Any],
+        found: ModelTables,
     ) -> None:
         super().__init__(entrance, feeds, entrance)
         self._peers = found.modules.values()
@@ -113,7 +178,7 @@ def _variable_batch_trap(module: Any, lookups: list[Any]) -> str | None:
     return None
 
 
-def _adapt_training(place: Place, found: Found) -> None:
+def _adapt_training(place: Place, found: ModelTables) -> None:
     module: Any = place.module
     holder, configs = layout_of(module)
     tables = {
@@ -163,7 +228,7 @@ def _adapt_training(place: Place, found: Found) -> None:
     found.sources += [inputs, *(ShardSource(op, routes[op], entrance) for op in routes)]
 
 
-def _adapt_serving(place: Place, found: Found) -> None:
+def _adapt_serving(place: Place, found: ModelTables) -> None:
     holder, configs = layout_of(place.module)
     tables = {
         c.name: ServedTable(place.below(holder, c.name), c.num_embeddings, c.embedding_dim)
@@ -173,7 +238,7 @@ def _adapt_serving(place: Place, found: Found) -> None:
     found.sources.append(BatchSource(place.module, feeds_of(configs, tables), place.module))
 
 
-def adapt(place: Place, found: Found) -> bool:
+def adapt(place: Place, found: ModelTables) -> bool:
     module = place.module
     served = isinstance(
         module, (ShardedQuantEmbeddingBagCollection, ShardedQuantEmbeddingCollection)

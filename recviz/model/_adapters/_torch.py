@@ -1,4 +1,4 @@
-"""`nn.Embedding`, `nn.EmbeddingBag` and their subclasses."""
+"""`nn.Embedding`, `nn.EmbeddingBag`, their subclasses, and lookups by torch's functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch.nn import functional
 from recviz.count._summary import Traits
 from recviz.model._adapters._base import (
     Call,
-    Found,
+    LooseMatrix,
+    ModelTables,
     Route,
     Source,
     Table,
@@ -24,7 +25,7 @@ from recviz.model._adapters._base import (
     overrides_forward,
     widened,
 )
-from recviz.model._remapping import Observed
+from recviz.model._remapping import LearnedRemapping
 from recviz.model._tensors import Unreadable, beside, take_rows
 from recviz.model._walk import Place
 
@@ -64,7 +65,7 @@ class ModuleTable(Table):
         return replace(
             super().traits(),
             takes="batch" if self.in_collection else "tensor",
-            on_stray="raises",
+            on_out_of_range="raises",
             padding_row=self.padding_idx if padded else self.masked_row,
             returns_padding=padded
             and self.masked_row is None
@@ -85,14 +86,15 @@ class ModuleTable(Table):
 
     def parts(self) -> list[Tensor]:
         weight = self.parameter()
-        if weight is None or type(weight.detach()) is not Tensor:
+        # `detach` would let go of the GIL, which another thread could then keep for 5 ms.
+        if weight is None or type(values := weight.data) is not Tensor:
             raise Unreadable("its weight is computed or distributed, not a plain tensor")
         if weight.shape != (self.rows, self.dim):
             raise Unreadable(
                 f"its weight has shape {tuple(weight.shape)}, not {(self.rows, self.dim)}; "
                 "if the table was resized, attach again"
             )
-        return [weight.detach()]
+        return [values]
 
 
 class SpreadTable(ModuleTable):
@@ -235,7 +237,7 @@ class SubclassSource(PlainSource):
         return False
 
 
-def add_table(name: str, module: nn.Module, found: Found) -> Any:
+def add_table(name: str, module: nn.Module, found: ModelTables) -> Any:
     """The table of `module`'s weight: a new one, unless that weight is tied to an earlier one."""
     weight = _weight(module)
     keys = [id(module), *(() if weight is None else (id(weight),))]
@@ -249,7 +251,7 @@ def add_table(name: str, module: nn.Module, found: Found) -> Any:
     return table
 
 
-def adapt(place: Place, found: Found) -> bool:
+def adapt(place: Place, found: ModelTables) -> bool:
     module = place.module
     if isinstance(module, torch.jit.ScriptModule) and module.original_name in _PLAIN_NAMES:
         raise Unsupported("TorchScript runs no Python hooks. Track the model before it is scripted")
@@ -263,5 +265,55 @@ def adapt(place: Place, found: Found) -> bool:
         kind = SubclassSource if own_forward else PlainSource
         found.sources.append(kind(module, table, table.name))
         if own_forward:
-            table.remapping = table.remapping or Observed(table.rows)
+            table.remapping = table.remapping or LearnedRemapping(table.rows)
     return True
+
+
+_HOLDERS = (
+    nn.Module,
+    nn.ParameterList,
+    nn.ParameterDict,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.Sequential,
+)
+
+
+class FunctionSource(SubclassSource):
+    """Lookups by torch's functions, outside any call of the table's own module."""
+
+    is_rare = True
+
+    def __init__(self, table: ModuleTable) -> None:
+        super().__init__(table.module, table, table.name)
+
+    def read_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        if function is functional.embedding or function is functional.embedding_bag:
+            padding = argument(
+                args, kwargs, 2 if function is functional.embedding else 10, "padding_idx"
+            )
+            self.padding = None if padding is None else padding % self.tables[0].rows
+        return super().read_function(function, args, kwargs)
+
+    def _is_weight(self, value: Any) -> bool:
+        return True
+
+    def _is_table(self, weight: Tensor) -> bool:
+        return True
+
+
+def add_functions(found: ModelTables) -> None:
+    """Give every plain table, and every matrix that may be one, a source for functions."""
+    for matrix in filter(_may_be_table, found.matrices):
+        if id(matrix.values) not in found.owners:
+            table = ModuleTable(matrix.name, matrix.module, matrix.attribute)
+            table.hidden, found.owners[id(matrix.values)] = True, table
+            found.tables.append(table)
+    found.sources += [FunctionSource(t) for t in found.tables if type(t) is ModuleTable]
+
+
+def _may_be_table(matrix: LooseMatrix) -> bool:
+    """torch's own layers would take up `memory` for nothing."""
+    holder, values = matrix.module, matrix.values
+    is_layer = type(holder).__module__.startswith("torch.nn.") and type(holder) not in _HOLDERS
+    return type(values) in (Tensor, nn.Parameter) and values.numel() > 0 and not is_layer

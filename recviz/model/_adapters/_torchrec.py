@@ -21,7 +21,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from recviz.model._adapters._base import (
     Call,
-    Found,
+    ModelTables,
     Source,
     Table,
     Unsupported,
@@ -126,7 +126,7 @@ def note_remapping(remapping: Any, tables: Mapping[str, Table]) -> bool:
     return collection is not None
 
 
-def _adapt_plain(place: Place, found: Found) -> None:
+def _adapt_plain(place: Place, found: ModelTables) -> None:
     module = place.module
     holder, configs = layout_of(module)
     children = getattr(module, holder)
@@ -161,7 +161,7 @@ def _adapt_plain(place: Place, found: Found) -> None:
         found.sources.append(child)
 
 
-def _adapt_batched(place: Place, found: Found) -> None:
+def _adapt_batched(place: Place, found: ModelTables) -> None:
     module: Any = place.module
     if overrides_forward(module, *_FUSED, *_QUANTIZED):
         raise Unsupported("its own `forward` may change the ids. Wrap it instead of subclassing it")
@@ -192,7 +192,7 @@ def _adapt_batched(place: Place, found: Found) -> None:
     found.sources.append(source)
 
 
-def adapt(place: Place, found: Found) -> bool:
+def adapt(place: Place, found: ModelTables) -> bool:
     if isinstance(place.module, _PLAIN):
         _adapt_plain(place, found)
     elif isinstance(place.module, _FUSED + _QUANTIZED):

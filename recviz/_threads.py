@@ -1,0 +1,147 @@
+"""The one kind of thread that recviz has, and the futures by which others get its answers.
+
+Neither takes a lock that its caller could be holding, so both are safe in a signal handler, and
+Ctrl-C cannot leave either stuck.
+"""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+_Result = TypeVar("_Result")
+
+# Seconds that exiting waits for jobs under way, all together. Those that use torch are far
+# shorter, and must end: Python aborts if a thread returns from torch while it shuts down. A job
+# that is stuck on a disk is abandoned.
+_PATIENCE = 3.0
+# Seconds for which a thread that waits for a future sleeps, before it looks for itself.
+_LOOK_AGAIN = 0.05
+
+_repeaters: weakref.WeakSet[Repeater] = weakref.WeakSet()
+
+
+class Future(Generic[_Result]):
+    """A result that is yet to come. The first that is set counts."""
+
+    def __init__(self) -> None:
+        self._outcome: tuple[Any, Exception | None] | None = None
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    @classmethod
+    def of(cls, value: _Result) -> Future[_Result]:
+        future = cls()
+        future.set(value)
+        return future
+
+    def set(self, value: Any = None, error: Exception | None = None) -> None:
+        """The value may be another future, whose result is then this one's."""
+        if self._outcome is None:
+            self._outcome = value, error
+            with suppress(RuntimeError):
+                self._gate.release()
+
+    def cancel(self) -> None:
+        self.set(error=RuntimeError("Nobody waits for this any more."))
+
+    @property
+    def is_done(self) -> bool:
+        return self._outcome is not None
+
+    def poll(self) -> bool:
+        """Do what this thread can for it. Returns whether `result` needs no step of training."""
+        return True
+
+    def wait(self, seconds: float) -> bool:
+        if not self.is_done and self._gate.acquire(timeout=seconds):
+            with suppress(RuntimeError):
+                self._gate.release()
+        return self.is_done
+
+    def result(self) -> _Result:
+        while self._outcome is None:
+            self.poll()
+            self.wait(_LOOK_AGAIN)
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return value.result() if isinstance(value, Future) else value  # type: ignore[no-any-return]
+
+
+class Repeater:
+    """Calls the method `job`, which returns the seconds to rest, or None to rest until woken.
+
+    The thread keeps neither the job's owner nor this object alive, and ends with them.
+    """
+
+    def __init__(self, name: str, job: Callable[[], float | None]) -> None:
+        self._calls: SimpleQueue[float | None] = SimpleQueue()
+        self.stopped = False
+        weakref.finalize(self, self._calls.put, None).atexit = False
+        self._alive = [True]
+        arguments = weakref.WeakMethod(job), self._calls, self._alive  # type: ignore[arg-type]
+        self._thread = threading.Thread(None, _run, f"recviz {name}", arguments, daemon=True)
+        try:
+            self._thread.start()
+            _repeaters.add(self)
+        except RuntimeError:  # No thread is to be had. Callers get by without.
+            self._alive.clear()
+
+    @property
+    def is_alive(self) -> bool:
+        # Not `Thread.is_alive`, which takes a lock: Ctrl-C there marks a running thread as ended.
+        return bool(self._alive)
+
+    def wake(self, after: float = 0.0) -> None:
+        """Do the job in `after` seconds, in place of the rest that it asked for."""
+        self._calls.put(after)
+
+    def stop(self) -> None:
+        """The job may still be under way, but will not start again."""
+        self.stopped = True
+        self._calls.put(None)
+
+    def join(self, seconds: float) -> None:
+        with suppress(RuntimeError):  # It never started, or it is this thread.
+            self._thread.join(seconds)
+
+
+def is_repeater() -> bool:
+    """Whether this thread is one of recviz's own."""
+    return threading.current_thread().name.startswith("recviz ")
+
+
+def _run(job: Callable[[], Any], calls: SimpleQueue[float | None], alive: list[bool]) -> None:
+    rest: float | None = None
+    while alive:
+        try:
+            while (rest := calls.get(timeout=rest)) is not None:
+                pass
+            method = None
+        except Empty:
+            method = job()
+        if method is None:
+            return alive.clear()
+        try:
+            rest = method()
+        except Exception:
+            logging.getLogger("recviz").exception("A job of recviz's failed")
+            rest = 1.0
+        del method
+
+
+@atexit.register
+def _stop_all() -> None:
+    deadline, repeaters = monotonic() + _PATIENCE, list(_repeaters)
+    for repeater in repeaters:
+        repeater.stop()
+    for repeater in repeaters:
+        repeater.join(max(0.0, deadline - monotonic()))

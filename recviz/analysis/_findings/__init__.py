@@ -1,0 +1,87 @@
+"""What looks wrong in a run, in plain sentences. docs/findings.md lists the thresholds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from recviz._names import KINDS, listing, short_names
+from recviz.analysis._findings import _features, _lookups, _ranks, _weights
+from recviz.analysis._findings._base import SEVERITIES, Finding, Subject
+from recviz.count._records import timeline_shift
+from recviz.count._summary import Summary
+
+_TABLE_CHECKS = (
+    _weights.non_finite,
+    _weights.not_learning,
+    _lookups.out_of_range,
+    _lookups.untrained_served,
+    _weights.moved_without_lookup,
+    _lookups.hot_row,
+    _lookups.collision_overflow,
+    _lookups.collisions,
+    _weights.soundness,
+    _ranks.replicas_differ,
+    _weights.padding_row,
+    _lookups.unused_rows,
+)
+_RUN_CHECKS = (_features.empty_feature, _ranks.imbalance, _features.duplication)
+# This many findings that differ only in their figures are shown as one.
+_MANY = 3
+
+
+def of_tables(
+    summary: Summary, same_traffic: Mapping[str, list[Finding]] = {}
+) -> dict[str, list[Finding]]:
+    """What is found in each of the summary's `tables` by itself.
+
+    Looking for shifts takes the most time. It is not done again in tables that have the
+    `same_traffic` as when these were found.
+    """
+    found = {}
+    for subject in Subject.all_of(summary):
+        earlier = same_traffic.get(subject.table.name)
+        shifts = _features.shift(subject) if earlier is None else earlier
+        others = (finding for check in _TABLE_CHECKS for finding in check(subject))
+        found[subject.table.name] = [*others, *(each for each in shifts if each.kind == "shift")]
+    return found
+
+
+def findings(
+    summary: Summary,
+    by_table: Mapping[str, list[Finding]] | None = None,
+    muted: Collection[str] | None = None,
+) -> list[Finding]:
+    """The gravest first. `by_table` may stand in for `of_tables`, and `muted` for the summary's."""
+    by_table = of_tables(summary) if by_table is None else by_table
+    found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
+    found += [finding for check in _RUN_CHECKS for finding in check(summary)]
+    found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
+    found = _features.together(summary, found)
+    return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))
+
+
+def _gravity(finding: Finding) -> float:
+    """Fewer dimensions are worse. A collapse with a value below 1 is told by its cosine."""
+    counts_dims = finding.kind in ("collapse", "unused_dims") and finding.value >= 1
+    return -finding.value if counts_dims else finding.value
+
+
+def shown(summary: Summary, by_table: Mapping[str, list[Finding]] | None = None) -> list[Finding]:
+    """`findings`, with the worst standing for the others where many have the same advice."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for finding in findings(summary, by_table):
+        # Shifts are alike only if they came at about one time.
+        when = (
+            (finding.step or 0) >> timeline_shift(summary.steps) if finding.kind == "shift" else 0
+        )
+        groups.setdefault((finding.kind, finding.severity, finding.advice, when), []).append(
+            finding
+        )
+    short, merged = short_names(table.name for table in summary.totals), []
+    for group in groups.values():
+        if len(group) >= _MANY:
+            worst = max(group, key=_gravity)
+            others = listing(f.subject(short) for f in group if f is not worst)
+            group = [worst._replace(fact=f"{worst.fact} The same is found in {others}.")]
+        merged += group
+    return merged

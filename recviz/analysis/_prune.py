@@ -1,0 +1,228 @@
+"""Which rows to keep, chosen from what a Run recorded."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from recviz._errors import RecvizWarning
+from recviz._names import listing, parse_bytes, resolve, short_names
+from recviz.analysis._text import aligned
+from recviz.count._summary import Summary, TableSummary
+
+Keep = float | int | str
+_RANKINGS = ("count", "recency", "drift")
+_FORMS = 'Give a share such as 0.25, a number of rows such as 1000, or bytes such as "10MB".'
+_COLUMNS = {
+    "table": pl.String,
+    **dict.fromkeys(("rows", "kept", "bytes", "bytes_saved", "lookups", "served"), pl.Int64),
+}
+
+
+class _KeptOfTable(NamedTuple):
+    aliases: tuple[str, ...]
+    rows: int
+    # Sorted. None keeps every row, and spares a large table the array.
+    kept: np.ndarray | None
+    row_bytes: int
+    lookups: int
+    served: int
+
+    @property
+    def size(self) -> int:
+        return self.rows if self.kept is None else len(self.kept)
+
+
+class PrunePlan:
+    """The rows to keep of each table. Get one from `Run.prune_plan`.
+
+    Bytes are those of rows as the tracked model stores them: before quantization, and without
+    optimizer state or the remapping.
+    """
+
+    __slots__ = ("_by", "_choices")
+
+    def __init__(self, by: str, choices: Mapping[str, _KeptOfTable]) -> None:
+        self._by = by
+        self._choices = choices
+
+    @property
+    def num_rows_post_pruning(self) -> dict[str, int]:
+        """How many rows each table keeps, by full name. Tables kept whole are listed too."""
+        return {name: choice.size for name, choice in self._choices.items()}
+
+    @property
+    def bytes_saved(self) -> int:
+        """The bytes of the pruned rows, over all tables."""
+        return int(self.tables()["bytes_saved"].sum())
+
+    @property
+    def share_served(self) -> float:
+        """The share of all recorded lookups that were of kept rows."""
+        choices = self._choices.values()
+        return sum(c.served for c in choices) / sum(c.lookups for c in choices)
+
+    def kept(self, table: str) -> pl.Series:
+        """The rows that `table` keeps, sorted."""
+        choice = self._choices[resolve(table, {n: c.aliases for n, c in self._choices.items()})]
+        rows = np.arange(choice.rows) if choice.kept is None else choice.kept.copy()
+        return pl.Series("row", rows, pl.Int64)
+
+    def tables(self) -> pl.DataFrame:
+        """A line per table: `rows`, `kept`, `bytes` before pruning, `bytes_saved`, `lookups`, and
+        `share_served`, which is null for a table that was never looked up.
+        """
+        records = [
+            (name, c.rows, c.size, *(n * c.row_bytes for n in (c.rows, c.rows - c.size)), *c[-2:])
+            for name, c in self._choices.items()
+        ]
+        share = (pl.col("served") / pl.col("lookups")).fill_nan(None)
+        frame = pl.DataFrame(records, schema=_COLUMNS, orient="row")
+        return frame.with_columns(share_served=share).drop("served")
+
+    def __repr__(self) -> str:
+        frame = self.tables()
+        sums = (frame[column].sum() for column in frame.columns[1:-1])
+        names = short_names(self._choices)
+        grid = [("table", "rows", "kept", "bytes saved", "lookups served")]
+        for name, rows, kept, _, saved, _, share in [*frame.rows(), ("", *sums, self.share_served)]:
+            served = "-" if share is None else f"{share:.1%}"
+            grid.append((names.get(name, "total"), f"{rows:,}", f"{kept:,}", f"{saved:,}", served))
+        return "\n".join([f"recviz PrunePlan by {self._by}", *aligned(grid)])
+
+
+def _merit(table: TableSummary, by: str) -> np.ndarray:
+    """A number for each row looked up, comparable between tables. Higher is kept first."""
+    refusal = f"{table.name!r} cannot be pruned"
+    if table.sample_level:
+        raise ValueError(
+            f"{refusal}: its counts are not exact, since they were kept for only a sample of the "
+            "rows. Track again with a larger `memory`, or leave it out of a `keep` dict."
+        )
+    stats = table.row_stats
+    if not table.complete or stats.lookups.sum() != table.lookups:
+        raise ValueError(
+            f"{refusal}: its counts are not exact, since this Run lacks some of its lookups (see "
+            "`run.notes`). Use a snapshot that has them all, or leave it out of a `keep` dict."
+        )
+    if by == "count":
+        return stats.lookups / table.row_bytes
+    if by == "recency":
+        return stats.last_step
+    if unknown := int((~stats.measured | (stats.drift_from >= 0)).sum()):
+        raise ValueError(
+            f"{refusal} by drift: that was not measured for {unknown:,} of "
+            'its rows, and `run.notes` says why. Use by="count" or by="recency".'
+        )
+    if not np.isfinite(stats.drift).all():
+        row = stats.row[~np.isfinite(stats.drift)][0]
+        raise ValueError(f"{refusal} by drift: row {row} holds NaN or infinity. Repair it first.")
+    return stats.drift
+
+
+def _spend(keep: str, tables: Sequence[TableSummary], by: str) -> list[int]:
+    """How many rows each table gets of a budget in bytes."""
+    if not keep.strip().lower().endswith("b"):
+        raise ValueError(f"keep={keep!r} is text without a unit. {_FORMS}")
+    widths = np.array([table.row_bytes for table in tables])
+    left = parse_bytes(keep, "keep") - int(widths.sum())
+    if left < 0:
+        raise ValueError(
+            f"keep={keep!r} is too little: a table needs one row, so give {widths.sum()}B or more."
+        )
+    merit = np.concatenate([_merit(table, by) for table in tables])
+    lookups = np.concatenate([table.row_stats.lookups for table in tables])
+    owners = np.repeat(np.arange(len(tables)), [len(table.row_stats) for table in tables])
+    owners = owners[np.lexsort((-lookups, -merit))]
+    # Each table's best row is paid for already.
+    owners = np.delete(owners, np.unique(owners, return_index=True)[1])
+    sizes = np.ones(len(tables), np.int64)
+    while len(owners := owners[widths[owners] <= left]):
+        fit = np.searchsorted(np.cumsum(widths[owners]), left, side="right")
+        sizes += np.bincount(owners[:fit], minlength=len(tables))
+        left -= int(widths[owners[:fit]].sum())
+        owners = owners[fit:]
+    # Nothing ranks unread rows. Small tables get them first, since a whole one needs no remapping.
+    for index in np.argsort([table.rows * table.row_bytes for table in tables], kind="stable"):
+        more = min(tables[index].rows - int(sizes[index]), left // int(widths[index]))
+        sizes[index] += more
+        left -= more * int(widths[index])
+    return sizes.tolist()
+
+
+def _sizes(keep: object, tables: Sequence[TableSummary], by: str) -> list[int]:
+    if isinstance(keep, str):
+        return _spend(keep, tables, by)
+    if isinstance(keep, bool) or not isinstance(keep, Real):
+        raise TypeError(f"keep={keep!r} is a {type(keep).__name__}. {_FORMS}")
+    if isinstance(keep, Integral):
+        if int(keep) < 1:
+            raise ValueError(f"keep={keep!r} is too few rows: a table needs at least one.")
+        return [min(int(keep), table.rows) for table in tables]
+    if not 0 < float(keep) <= 1:
+        raise ValueError(f"keep={keep!r} is a float, so a share: above 0 and at most 1. {_FORMS}")
+    return [max(1, round(float(keep) * table.rows)) for table in tables]
+
+
+def _choose(table: TableSummary, size: int, by: str) -> _KeptOfTable:
+    kept, served = None, table.lookups
+    if size < table.rows:
+        rows, lookups = table.row_stats.row, table.row_stats.lookups
+        # The sort is stable and the lines are in row order, so the lower row wins a full tie.
+        best = np.lexsort((-lookups, -_merit(table, by)))[:size]
+        unread = np.setdiff1d(np.arange(size), rows, assume_unique=True)[: size - len(best)]
+        kept, served = np.sort(np.concatenate([rows[best], unread])), int(lookups[best].sum())
+    return _KeptOfTable(table.aliases, table.rows, kept, table.row_bytes, table.lookups, served)
+
+
+def _spare_direct(sizes: dict[str, int], tables: Mapping[str, TableSummary], asked: bool) -> None:
+    """Lookups do not say which rows of such a table matter. `asked` refuses to prune it."""
+    direct = [
+        n for n, t in tables.items() if t.traits.read_directly and sizes.get(n, t.rows) < t.rows
+    ]
+    why = (
+        f"The model reads {listing(direct)} without a lookup too, so rows with no lookup may be in "
+        "use, and pruning by lookups can ruin it."
+    )
+    anyway = "pass `despite_direct_reads=True` if those reads need only the kept rows."
+    if direct and asked:
+        raise ValueError(f"{why} Give `keep` as a dict that leaves it out, or {anyway}")
+    if direct:
+        warnings.warn(f"{why} It is kept whole; {anyway}", RecvizWarning, stacklevel=4)
+    sizes.update({name: tables[name].rows for name in direct})
+
+
+def plan(
+    summary: Summary, keep: Keep | Mapping[str, Keep], by: str, despite_direct_reads: bool
+) -> PrunePlan:
+    if by not in _RANKINGS:
+        raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
+    if not all(table.dim for table in summary.tables):
+        raise ValueError("A profile has no weights to prune. See `run.sizing()` for its sizes.")
+    if missing := [rank.rank for rank in summary.ranks if rank.status == "missing"]:
+        raise ValueError(
+            f"This Run's counts are not exact: it lacks rank {missing[0]} of its "
+            "job. Pass `log_dir` to track on every rank, and plan from `recviz.load(log_dir)`."
+        )
+    tables = {table.name: table for table in summary.tables}
+    if not any(table.lookups for table in summary.tables):
+        direct = any(table.traits.read_directly for table in summary.tables)
+        mend = "The model reads its tables directly." if direct else "Run the tracked model first."
+        raise ValueError(f"This Run has no lookups to rank rows by. {mend}")
+    if isinstance(keep, Mapping):
+        sizes: dict[str, int] = {}
+        for given, value in keep.items():
+            name = summary.named(given).name
+            if name in sizes:
+                raise ValueError(f"`keep` names {name!r} twice. Name it once.")
+            (sizes[name],) = _sizes(value, [tables[name]], by)
+    else:
+        sizes = dict(zip(tables, _sizes(keep, list(tables.values()), by), strict=True))
+    if not despite_direct_reads:
+        _spare_direct(sizes, tables, asked=isinstance(keep, (Mapping, str)))
+    return PrunePlan(by, {n: _choose(t, sizes.get(n, t.rows), by) for n, t in tables.items()})

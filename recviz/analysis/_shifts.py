@@ -1,0 +1,215 @@
+"""Finds where a feature's traffic broke with its own past. docs/changes.md gives the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from recviz.analysis._timeline import GROUPINGS, Cells, Traffic, ratio
+from recviz.count._records import WINDOWS
+
+# A window is judged against up to this many before it, and no fewer than the least.
+_RECENT, _LEAST_RECENT = 8, 3
+# For each signal: the least change that counts, and one so gross that a single window proves it.
+# Lengths are compared as logarithms. Ids that drift smoothly cross from range to range in jumps.
+_BARS = {"ids": (0.2, 0.6), "ranges": (0.5, 0.7), "length": (0.25, 1.0), "empty": (0.2, 0.6)}
+_LEAST_BAGS, _MOST_SHIFTS, _MOST_JUMPS = 32, 3, 2
+# So many windows have too little before them, and are judged against those that follow. A run's
+# first few steps are not judged at all, since they are often trials with made-up batches.
+_OPENING = _LEAST_RECENT + 1
+
+
+class Change(NamedTuple):
+    """One signal's, by places among the windows that are judged."""
+
+    signal: str
+    # Windows before `start` are as usual. That one and the next may be partly so.
+    start: int
+    # Those from `first` until `end` are not.
+    first: int
+    end: int
+    # For each window, how far it is from the usual in the direction of the change.
+    deviation: np.ndarray
+
+
+class Shift(NamedTuple):
+    step: int
+    # The step from which it was as before, if it is again.
+    until: int | None
+    # Each signal that changed, with its value before and after.
+    values: dict[str, tuple[float, float]]
+    # The traffic's window that shows it best, and the last one before it.
+    window: int
+    before: int
+
+
+def _spells(flags: np.ndarray) -> list[int]:
+    """The lengths of the runs of true ones."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return list(np.diff(edges)[::2].tolist())
+
+
+def _change(
+    signal: str, values: np.ndarray, start: int, later: Callable[[int], np.ndarray] | None
+) -> Change | None:
+    """`later(start)` gives the values from `start` on, if those depend on where the past ends."""
+    (least, gross), earlier = _BARS[signal], values[:start][~np.isnan(values[:start])]
+    if len(earlier) < _LEAST_RECENT:
+        return None
+    # The first windows are often a warm-up, as while histories fill.
+    recent = np.sort(earlier[-min(max(len(earlier) // 2, _LEAST_RECENT), _RECENT) :])
+    moves = (np.sort(np.abs(np.diff(series))) for series in (earlier, values[~np.isnan(values)]))
+    level = recent[len(recent) // 2]
+    usual = max(
+        recent[-1] - level, level - recent[0], *(series[len(series) * 3 // 4] for series in moves)
+    )
+    bar, rises = max(least, usual * (2 + 8 / len(recent))), values[2:] - values[:-2]
+    if later is not None:
+        if not (values[start : start + 2] - level >= bar / 2).any():
+            return None
+        # Where ids keep drifting, a window is always further from a past that ends sooner.
+        lag = np.nan_to_num(later(start - 2)[start - 1] - values[start - 1]).clip(min=0)
+        values = np.append(values[:start], later(start)[start:])
+        values[start + 1 :] -= lag
+    deviation = np.nan_to_num(values - level)
+    first = start + int(np.abs(deviation[start : start + 2]).argmax())
+    deviation *= 1 if later else np.sign(deviation[first])
+    if (size := deviation[first]) < bar:
+        return None
+    end = first + int(np.append(deviation[first:] < size / 2, True).argmax())
+    length = end - first + (first > start and deviation[start] >= size / 2)
+    if size < max(gross, 2 * bar) and length < (2 if end == len(values) else 4):
+        return None
+    # Ids that are renewed each day never go back, but they jump again and again.
+    if later is not None and size < gross and len(_spells(rises >= 0.4 * size)) > _MOST_JUMPS:
+        return None
+    # What it has done before for about as long, or does again, is a habit: a weekend, an epoch.
+    alike = deviation >= 0.4 * size
+    again = (spell for spell in _spells(alike[end + 1 :]) if spell <= 2 * length)
+    habit = max([0, *_spells(alike[:start]), *again])
+    return Change(signal, start, first, end, deviation) if length > 2 * habit else None
+
+
+class _Search:
+    """Among the windows from `begin` on that have enough bags to tell by."""
+
+    def __init__(self, traffic: Traffic, begin: int) -> None:
+        self._edges = traffic.edges
+        bags, divergence = traffic.sums["bags"], traffic.divergence
+        usual = np.sort(bags[bags > 0])[np.count_nonzero(bags) // 2 :][:1].sum()
+        judged = np.flatnonzero(bags >= max(usual / 3, _LEAST_BAGS))
+        self._windows = windows = judged[judged >= begin]
+        self._cells, self._steps = traffic.cells, traffic.sample.step
+        if begin:
+            kept = traffic.windows >= begin
+            self._cells = Cells(traffic.sample.id[kept], traffic.windows[kept], len(bags))
+            self._steps, divergence = self._steps[kept], self._cells.from_all_earlier()
+        self._from_before: dict[int, np.ndarray] = {}
+        self._values = {
+            **dict(zip(GROUPINGS, divergence[:, windows], strict=True)),
+            "length": ratio(traffic.sums["lookups"], bags)[windows],
+            "empty": ratio(traffic.sums["empty_bags"], bags)[windows],
+        }
+        signals = {**self._values, "length": np.log(self._values["length"] + 0.1)}
+        self._signals = {
+            name: values
+            for name, values in signals.items()
+            if np.fmax.reduce(values, initial=-np.inf) - np.fmin.reduce(values, initial=np.inf)
+            >= _BARS[name][0] / 2
+        }
+
+    def _later(self, grouping: str, start: int) -> np.ndarray:
+        if start not in self._from_before:
+            self._from_before[start] = self._cells.from_before(self._windows[start])
+        return np.asarray(self._from_before[start][GROUPINGS.index(grouping), self._windows])
+
+    def _changes_at(self, start: int) -> list[Change]:
+        found = (
+            _change(name, values, start, partial(self._later, name) if name in GROUPINGS else None)
+            for name, values in self._signals.items()
+        )
+        return list(filter(None, found))
+
+    def _step(self, change: Change) -> int:
+        windows, edges = self._windows, self._edges
+        full = min(change.first + 1, change.end - 1)
+        if change.signal in GROUPINGS:
+            return int(self._steps[self._cells.onset(windows[change.start], windows[full])])
+        values = self._values[change.signal]
+        before, span = values[change.start - 1], slice(change.start, change.first + 1)
+        shares = ((values[span] - before) / (values[full] - before)).clip(0, 1)
+        # What is not yet most of a window before a changed one is as likely to be chance.
+        at = change.start + int((shares >= min(0.25, shares.max())).argmax())
+        low, high = edges[windows[at]], edges[windows[at] + 1]
+        return round(high - shares[at - change.start] * (high - low))
+
+    def is_calm_at_first(self) -> bool:
+        return all(
+            (np.fmax.reduce if name in GROUPINGS else np.ptp)(values[: _OPENING + 1])
+            < _BARS[name][0] / 2
+            for name, values in self._signals.items()
+        )
+
+    def first(self, among_last: int = WINDOWS) -> Shift | None:
+        windows = self._windows
+        least = max(_LEAST_RECENT, len(windows) - among_last)
+        for start in range(least, len(windows) if self._signals else 0):
+            if not (changes := self._changes_at(start)):
+                continue
+            changes += self._changes_at(start + 1) if start + 1 < len(windows) else []
+            lead = min(changes, key=lambda change: change.signal not in GROUPINGS)
+            full, end = min(lead.first + 1, lead.end - 1), max(change.end for change in changes)
+            values = {
+                signal: (each[start - 1], each[full])
+                for signal in {change.signal for change in changes} - set(GROUPINGS)
+                for each in [self._values[signal]]
+            }
+            if lead.signal in GROUPINGS:
+                values["ids"] = (
+                    0.0,
+                    np.fmax(*(self._later(each, start)[full] for each in GROUPINGS)),
+                )
+            return Shift(
+                step=self._step(lead),
+                until=int(self._edges[windows[end]]) if end < len(windows) else None,
+                values=values,
+                window=int(windows[full]),
+                before=int(windows[start - 1]),
+            )
+        return None
+
+
+def _was_steady(traffic: Traffic, step: int, change: float) -> bool:
+    """Whether the ids before `step` moved far less than by `change`."""
+    ids = traffic.sample.id[traffic.sample.step < step]
+    halves = Cells(ids, 2 * np.arange(len(ids)) // max(len(ids), 1), 2).from_all_earlier()
+    return bool(np.fmax(*halves[:, 1]) < change / (2 + 8 / _LEAST_RECENT))
+
+
+def _early_shift(traffic: Traffic) -> Shift | None:
+    """One in the first windows. Bags that fill and ids that settle are a warm-up."""
+    found = _Search(traffic.backwards(), 0).first(among_last=_OPENING + 1)
+    if found is None or found.until or (step := int(traffic.edges[-1]) - found.step) < _OPENING:
+        return None
+    values = {}
+    for signal, (after, before) in found.values.items():
+        if signal == "ids" and _was_steady(traffic, step, before):
+            values[signal] = after, before
+        elif {"length": after < before, "empty": after > before}.get(signal):
+            values[signal] = before, after
+    last = len(traffic.edges) - 2
+    return Shift(step, None, values, last - found.before, last - found.window) if values else None
+
+
+def shifts(traffic: Traffic) -> Iterator[Shift]:
+    search = _Search(traffic, 0)
+    shift = (None if search.is_calm_at_first() else _early_shift(traffic)) or search.first()
+    for _ in range(_MOST_SHIFTS):
+        if shift is None:
+            return
+        yield shift
+        over = int(np.searchsorted(traffic.edges, shift.until or 0))
+        shift = _Search(traffic, max(shift.window, over) + 1).first()

@@ -1,1 +1,0 @@
-"""Acting on a PrunePlan: try it in place, then serve smaller tables."""

@@ -1,0 +1,246 @@
+"""Moves a trained model's kept rows and dense layers to a shrunk one, through a file.
+
+docs/pruning.md specifies the file.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from shutil import copyfileobj
+from tempfile import NamedTemporaryFile
+from typing import TYPE_CHECKING, NamedTuple
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from recviz import _storage
+from recviz._errors import warn
+from recviz._names import listing
+from recviz._storage import Place, despite_stale_handles, write_whole
+from recviz.deploy._masked import held_range, kept_rows, live_parts
+from recviz.deploy._ranks import Corner, Ranks
+from recviz.deploy._shrink import ModelLayout, divide, holds_tables, is_sharded, slots_of
+from recviz.deploy._tensor_file import digest, pieces
+from recviz.model import Table, bookkeeping, discover, world
+
+if TYPE_CHECKING:
+    from recviz.analysis._prune import PrunePlan
+
+VERSION = 1
+_KEY = "recviz.pruned"
+
+
+class PrunedFile(NamedTuple):
+    # By `state_dict` key. A table has only its kept rows here.
+    state: dict[str, Tensor]
+    # Buffers that `state_dict` leaves out.
+    transient: dict[str, Tensor]
+    # By the same key, for each pruned table: its kept rows, and how many it had.
+    kept: dict[str, Tensor]
+    rows: dict[str, int]
+
+
+def write(path: Place, contents: PrunedFile) -> None:
+    """The file appears whole or not at all. The tensors must be contiguous and unshared."""
+    tensors = {
+        f"{part}/{name}": tensor
+        for part in ("state", "transient", "kept")
+        for name, tensor in getattr(contents, part).items()
+    }
+    data = pieces(_KEY, json.dumps({"version": VERSION, "rows": contents.rows}), tensors)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, data, f".pruned-{uuid.uuid4().hex}.tmp")
+
+
+@contextmanager
+def _on_disk(path: Place) -> Iterator[Path]:
+    with path.open("rb") as file:  # Python's errors name the path and cause; safetensors' may not.
+        if isinstance(path, Path):
+            yield path
+            return
+        with NamedTemporaryFile() as copy:
+            copyfileobj(file, copy, 1 << 26)
+            copy.flush()
+            yield Path(copy.name)
+
+
+@despite_stale_handles
+def read(path: Place) -> PrunedFile:
+    """Raises ValueError unless the file is whole, ours and of a known version."""
+    mend = "Write it again with `save_pruned`."
+    try:
+        with _on_disk(path) as local, safetensors.safe_open(local, "pt") as file:
+            metadata = file.metadata() or {}
+            if _KEY not in metadata:
+                raise ValueError(f"{path} holds no pruned model. Give a file from `save_pruned`.")
+            header = json.loads(metadata[_KEY])
+            if header["version"] > VERSION:
+                raise ValueError(
+                    f"{path} has format version {header['version']}, and this recviz reads up to "
+                    f"{VERSION}. Upgrade recviz."
+                )
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+        if digest(metadata[_KEY], tensors) != metadata["sha256"]:
+            raise ValueError(f"{path} is corrupted: it does not match its SHA-256. {mend}")
+        contents = PrunedFile({}, {}, {}, header["rows"])
+        parts = {"state": contents.state, "transient": contents.transient, "kept": contents.kept}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor
+        for name, rows in contents.rows.items():
+            kept = contents.kept[name]
+            sized = (kept.dtype, kept.shape) == (torch.int64, contents.state[name].shape[:1])
+            if not (sized and kept[0] >= 0 and kept[-1] < rows and (kept.diff() > 0).all()):
+                raise ValueError(f"{path} has no valid list of rows for {name!r}. {mend}")
+    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} is truncated, corrupted or foreign ({error}). {mend}") from error
+    return contents
+
+
+# Every served dtype keeps values, or their scale and bias, in fp16.
+_LARGEST = torch.finfo(torch.float16).max
+
+
+def _copy(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_meta or type(tensor.detach()) is not Tensor or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name!r} is on the meta device, distributed or sparse, so it cannot be saved. "
+            "Pass a model that holds it as an ordinary tensor."
+        )
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _pieces(key: str, table: Table, rows: Tensor) -> dict[Corner, Tensor]:
+    """This rank's part of those global rows' values."""
+    start, local = held_range(table, rows)
+    parts = live_parts(table)
+    if not all(part.is_floating_point() for part in parts):
+        raise ValueError(f"{table.name!r} is quantized already. Pass the float model.")
+    return {
+        Corner(key, start, column): part.index_select(0, local.to(part.device)).cpu()
+        for (column, _), part in zip(table.columns, parts, strict=True)
+        if len(local)
+    }
+
+
+@torch.no_grad()
+def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str]) -> None:
+    """Write the rows that `plan` keeps, which rows they are, and every other parameter and buffer.
+
+    Rows are saved unquantized, so one file serves every `dtype` of `shrink`. The file is replaced
+    atomically. For a model sharded over several ranks, call this on all of them: rank 0 writes.
+    """
+    layout = divide(model, holds_tables)
+    together = world()[1] > 1 and any(is_sharded(each.module) for each in layout.collections)
+    ranks, contents = (
+        Ranks(dist.group.WORLD if together else None),
+        PrunedFile({}, {}, {}, {}),
+    )
+    wanted: dict[str, tuple[Table, Tensor]] = {}
+    ranks.each(lambda: wanted.update(_all_but_rows(model, layout, plan, contents)))
+    for key, (table, rows) in wanted.items():
+        pieces = partial(_pieces, key, table, rows)
+        contents.state.update(ranks.collect(pieces, {key: (len(rows), table.dim)}))
+    ranks.first(lambda: write(_storage.place(path), contents))
+
+
+def _all_but_rows(
+    model: nn.Module, layout: ModelLayout, plan: PrunePlan, contents: PrunedFile
+) -> dict[str, tuple[Table, Tensor]]:
+    """Fills `contents`, and returns the rows that are still to be read for it, by key."""
+    tables = discover(model).tables
+    kept = kept_rows(plan, tables)
+    for place in layout.others:
+        if type(place.module).get_extra_state is not nn.Module.get_extra_state:
+            warn(f"The extra state of {place.path or 'the model'!r} is not saved. Set it yourself.")
+    contents.state.update({name: _copy(name, tensor) for name, tensor in layout.dense.items()})
+    contents.transient.update(
+        {name: _copy(name, buffers) for name, buffers in layout.transient.items()}
+    )
+    by_key = {f"{name}.weight": t for t in tables for name in (t.name, *t.aliases)}
+    prefixes = tuple(place.below("") for place in layout.collections)
+    for key, table in by_key.items():
+        if table in kept and not key.startswith(prefixes):
+            raise ValueError(
+                f"{table.name!r} is not in a collection that `shrink` can make smaller. Keep it "
+                "whole, by giving `prune_plan` a `keep` dict without it."
+            )
+    wanted = {}
+    for key, table in by_key.items():
+        if key.startswith(prefixes):
+            wanted[key] = table, kept[table] if table in kept else torch.arange(table.rows)
+            if table in kept:
+                contents.kept[key], contents.rows[key] = kept[table], table.rows
+    return wanted
+
+
+def _shape(shape: tuple[int, ...], rows: int | None) -> str:
+    return f"{tuple(shape)}" + ("" if rows is None else f" pruned from {rows:,} rows")
+
+
+def _check_fit(path: _storage.Place, found: dict[str, str], wanted: dict[str, str]) -> None:
+    problems = [
+        f"{name!r} is {found[name]} in the file and {wanted[name]} in the model"
+        for name in wanted
+        if found.get(name, wanted[name]) != wanted[name]
+    ][:3]
+    for owner, these, other in (("file", found, wanted), ("model", wanted, found)):
+        if extra := [name for name in these if name not in other]:
+            problems.append(f"only the {owner} has {listing(extra)}")
+    if problems:
+        raise ValueError(
+            f"{path} was made for other shapes: {'; '.join(problems)}. Shrink the model that it "
+            "was saved from, with the same plan's `num_rows_post_pruning`. Nothing was loaded."
+        )
+
+
+def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Fill a model from `shrink` with a file from `save_pruned`: rows, remapping and dense layers.
+
+    Raises ValueError, with `served` as it was, if the file is damaged, foreign, newer or made for
+    other shapes. It may be called again with another file, though not while `served` is running.
+    """
+    file = _storage.place(path)
+    layout = divide(served, slots_of) if isinstance(served, nn.Module) else None
+    if layout is None or not layout.collections:
+        raise TypeError("`load_pruned` fills a model from `shrink`, and this is not one.")
+    slots = {
+        place.below("embedding_bags", name, "weight"): slot
+        for place in layout.collections
+        for name, slot in slots_of(place.module).items()
+    }
+    state, transient, kept, rows = read(file)
+    wanted = {name: _shape(tensor.shape, None) for name, tensor in layout.dense.items()}
+    for name, slot in slots.items():
+        wanted[name] = _shape(slot.shape, None if slot.remapping is None else slot.rows)
+    found = {name: _shape(tensor.shape, rows.get(name)) for name, tensor in state.items()}
+    targets = dict(layout.dense)
+    for name, tensor in layout.transient.items():
+        # Such a buffer is often a cache, which need not match unless the model has no values.
+        fits = name in transient and transient[name].shape == tensor.shape
+        if fits or getattr(tensor, "_recviz_blank", False):
+            targets[name], wanted[name] = tensor, _shape(tensor.shape, None)
+            if name in transient:
+                state[name], found[name] = transient[name], _shape(transient[name].shape, None)
+    _check_fit(file, found, wanted)
+    stored = {}
+    for name, slot in slots.items():
+        if not state[name].abs().max().item() <= _LARGEST:
+            raise ValueError(
+                f"{name!r} in {path} has NaN or values beyond ±{_LARGEST:,.0f}, which cannot be "
+                "quantized. Repair those rows and save again. Nothing was loaded."
+            )
+        stored[name] = slot.quantize(state[name])
+    with bookkeeping():
+        for name, tensor in targets.items():
+            tensor.copy_(state[name])
+        for name, slot in slots.items():
+            slot.fill(stored[name], kept.get(name))
