@@ -6,7 +6,8 @@ LAB_ARGS ?=
 GPU_ARGS ?=
 
 BIN := .venv/bin
-# pip would compile the installed files on one core, which takes minutes. `setup` uses them all.
+# pip would take minutes to compile every installed file. Python compiles the few that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 LATEST := .venv-latest/bin/python -m pip install --constraint .venv-latest/constraints.txt
 STAMP := .venv/.setup-$(FBGEMM)
@@ -44,7 +45,6 @@ $(STAMP): constraints.txt pyproject.toml setup.py recviz/_native/loops.c | $(BIN
 	echo "Installing with the $$build build of FBGEMM"; \
 	$(INSTALL) --no-warn-conflicts --editable ".[$$build,demo,dev]"
 	$(INSTALL) --no-deps torchrec
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true # Some packages ship files that are not Python 3.
 	$(BIN)/python -c 'from recviz._stack import require_torchrec; require_torchrec()'
 	$(BIN)/python -c 'import matplotlib.pyplot' # Or a notebook may print that it is listing fonts.
 	@touch $@
@@ -54,22 +54,22 @@ lab: setup
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
 	    --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_ARGS)
 
-# The browser tests wait on real time, so they have the machine to themselves. Until then, torch's
-# idle threads must not spin on the cores that other processes need.
+# The unit tests fill two cores. The browser tests wait on real time, and what runs beside them is
+# `nice`. torch's idle threads must not spin on the cores that other processes need.
 test: setup
-	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target unit lint notebooks
-	$(MAKE) browser
+	$(MAKE) unit
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target browser lint notebooks
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 
 unit: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not browser" --numprocesses=2 --dist=loadfile
 
 notebooks: setup
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout=$(CELL_TIMEOUT) \
+	nice $(BIN)/pytest --nbval --nbval-current-env --nbval-cell-timeout=$(CELL_TIMEOUT) \
 	    --nbval-sanitize-with=tests/nbval.cfg notebooks
 
 browser: setup

@@ -17,6 +17,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
 
 
+def pytest_collection():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise go through all that importing has made."""
+    gc.freeze()
+    gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ import inspect
 import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -40,18 +41,15 @@ def run(target, *args, ranks=2):
         (folder / "job").write_bytes(
             pickle.dumps((path, None if script else target.__name__, args))
         )
-        processes = [_start(folder, rank, ranks) for rank in range(ranks)]
-        deadline = time.monotonic() + PATIENCE
-        try:
-            # A rank that fails leaves the others waiting in a collective.
-            while None in (codes := [p.poll() for p in processes]) and not any(codes):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.05)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            **{"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)},
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            "OMP_NUM_THREADS": "1",
+        }
+        subprocess.run([sys.executable, __file__, name], env=environment, check=True)
+        codes = pickle.loads((folder / "codes").read_bytes())
         assert codes == [0] * ranks, "\n".join(
             f"--- rank {rank}, exit status {code}\n{(folder / f'{rank}.log').read_text()[-6000:]}"
             for rank, code in enumerate(codes)
@@ -113,27 +111,36 @@ def _gloo_threads():
     return [name for name in names if "gloo" in name]
 
 
-def _start(folder, rank, ranks):
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        **{"RANK": str(rank), "LOCAL_RANK": str(rank)},
-        **{"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)},
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "OMP_NUM_THREADS": "1",
-    }
-    with (folder / f"{rank}.log").open("w") as log:
-        command = [sys.executable, __file__, str(folder)]
-        return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+def _launch(folder, ranks):
+    """Import once for all ranks, and fork them. Each then runs on to Python's own exit."""
+    gc.disable()
+    # Imported later, torch's would keep the group: they have `group.WORLD` as a default argument.
+    for module in ("torch.distributed.nn.functional", "torch.distributed.optim", "torchrec"):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    running, codes, deadline = {}, [None] * ranks, time.monotonic() + PATIENCE
+    for rank in range(ranks):
+        if not (child := os.fork()):
+            return _be_a_rank(folder, rank, ranks)
+        running[child] = rank
+    # A rank that fails leaves the others waiting in a collective.
+    while running and not any(codes) and time.monotonic() < deadline:
+        time.sleep(0.05)
+        child, status = os.waitpid(-1, os.WNOHANG)
+        if child:
+            codes[running.pop(child)] = os.waitstatus_to_exitcode(status)
+    for child in running:
+        os.kill(child, signal.SIGKILL)
+    (folder / "codes").write_bytes(pickle.dumps(codes))
 
 
 def _be_a_rank(folder, rank, ranks):
     import torch.distributed as dist
 
-    # Imported later, these would keep the group: they have `group.WORLD` as a default argument.
-    for module in ("nn.functional", "optim"):
-        import_module(f"torch.distributed.{module}")
-
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
     path, function, args = pickle.loads((folder / "job").read_bytes())
     sys.path.insert(0, str(path.parent))
     work = function and getattr(import_module(path.stem), function)
@@ -150,4 +157,4 @@ def _be_a_rank(folder, rank, ranks):
 
 
 if __name__ == "__main__":
-    _be_a_rank(Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    _launch(Path(sys.argv[1]), int(os.environ["WORLD_SIZE"]))

@@ -2,6 +2,7 @@
 
 import sys
 from collections import OrderedDict
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,14 +25,14 @@ pytestmark = pytest.mark.usefixtures("loops")
 
 
 def simulated(steps, size):
-    cache, hits, lookups = OrderedDict(), 0, 0
+    held, hits, lookups = OrderedDict(), 0, 0
     for ids in steps:
         for row in dict.fromkeys(ids):
             lookups += 1
-            hits += row in cache
-            cache[row] = cache.move_to_end(row) if row in cache else None
-            if len(cache) > size:
-                cache.popitem(last=False)
+            hits += row in held
+            held[row] = held.move_to_end(row) if row in held else None
+            if len(held) > size:
+                held.popitem(last=False)
     return hits / lookups
 
 
@@ -83,14 +84,21 @@ def test_a_long_run_is_estimated_over_all_its_steps(tmp_path):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_within_two_points_on_the_grocery_data(shuffled):
+    steps, rates = grocery_steps(shuffled)
+    curve = curve_of(steps, 68_509)
+    assert not curve["exact"].any()
+    for size, rate in rates.items():
+        assert curve["hit_rate"][size - 1] == pytest.approx(rate, abs=0.02)
+
+
+@cache
+def grocery_steps(shuffled):
+    """With the hit rates of some caches."""
     purchases = grocery._read("transactions").sort("transaction_timestamp", maintain_order=True)
     ids = purchases.select(pl.col("product_id").rank("dense") - 1).to_series().to_numpy()
     ids = np.random.default_rng(0).permutation(ids) if shuffled else ids
     steps = [part.tolist() for part in np.array_split(ids, len(ids) // 512)]
-    curve = curve_of(steps, 68_509)
-    assert not curve["exact"].any()
-    for size in (1000, 4000, 13_700, 40_000):
-        assert curve["hit_rate"][size - 1] == pytest.approx(simulated(steps, size), abs=0.02)
+    return steps, {size: simulated(steps, size) for size in (1000, 4000, 13_700, 40_000)}
 
 
 def test_a_vast_table_and_an_unused_one():
