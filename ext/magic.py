@@ -6,10 +6,12 @@ import ast
 import re
 import sys
 from dataclasses import dataclass
+from importlib import import_module
 from textwrap import dedent
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from IPython.core import magic
 from IPython.core.error import UsageError
 from IPython.core.magic import (
     Magics,
@@ -17,7 +19,6 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 from recviz._ext import _arguments
 
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 _EXPRESSIONS = ("labels", "watch", "optimizer", "fields", "padding")
 _LITERALS = ("skip", "functional", "mute")
 _CELL_FORM = re.compile(r"%%recviz(?:\s+(.*?))?\s*")
+# Colab has IPython 7, which lacks this.
+_can_be_silenced = getattr(magic, "output_can_be_silenced", lambda function: function)
 
 
 def _inline_cell_form(lines: list[str]) -> list[str]:
@@ -48,11 +51,12 @@ def _inline_cell_form(lines: list[str]) -> list[str]:
     return [f"%recviz --this-cell {match[1] or ''}\n", *body.splitlines(keepends=True)]
 
 
-def _only_model(namespace: dict[str, Any]) -> str:
-    # Imported late because it needs torch, which showing a path does not.
-    from recviz._ext import _models
-
-    return _models.only_model(namespace)
+def _models() -> Any:
+    """Imported late because it needs torch, which showing a path does not."""
+    try:
+        return import_module("recviz._ext._models")
+    except ImportError as error:
+        raise UsageError(str(error)) from error
 
 
 @dataclass
@@ -73,7 +77,7 @@ class RecvizMagics(Magics):
     @line_cell_magic
     @no_var_expand
     @needs_local_scope
-    @output_can_be_silenced
+    @_can_be_silenced
     def recviz(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Watch a model's embedding tables in a live dashboard.
 
@@ -119,7 +123,7 @@ class RecvizMagics(Magics):
             self.detach_all()
             return None
         namespace = {**self.shell.user_ns, **(local_ns or {})}
-        expression = arguments.source or _only_model(namespace)
+        expression = arguments.source or _models().only_model(namespace)
         source = _arguments.source(expression, namespace)
         if is_showable(source):
             self._show(source, arguments, cell)
@@ -157,9 +161,7 @@ class RecvizMagics(Magics):
     def _attach(
         self, source: object, expression: str, arguments: Any, namespace: dict[str, Any]
     ) -> Tracker:
-        from recviz._ext import _models
-
-        model = _models.checked(source, expression)
+        model = _models().checked(source, expression)
         options: dict[str, Any] = {name: getattr(arguments, name) for name in _LITERALS}
         for name in _EXPRESSIONS:
             if getattr(arguments, name) is not None:
@@ -174,7 +176,7 @@ class RecvizMagics(Magics):
             raise UsageError(str(error)) from error
         tracker._live.expression = expression
         # Earlier trackers go only now, so that a mistyped line costs the user nothing.
-        new = _Watched(expression, WeakSet(_models.holders(model)), tracker)
+        new = _Watched(expression, WeakSet(_models().holders(model)), tracker)
         for old in self._watches:
             if old.expression == expression or old.modules & new.modules:
                 old.tracker.detach()

@@ -13,6 +13,7 @@ NoteKind = Literal[
     # About a model: what is left out, what is not counted or measured, and how it uses its tables.
     "not_tracked",
     "not_counted",
+    "unseen",
     "no_drift",
     "model",
     "fault",
@@ -21,6 +22,7 @@ NoteKind = Literal[
     "sampled_drift",
     # About a job: how its ranks stand, which attempt this is, and whether its log is whole.
     "ranks",
+    "standstill",
     "attempt",
     "log",
     # About a log of ids.

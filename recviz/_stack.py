@@ -1,10 +1,11 @@
-"""Import TorchRec, or say which builds would make it importable."""
+"""Checks torch and imports TorchRec, or says which builds would work."""
 
 from __future__ import annotations
 
 import re
 from importlib import import_module, metadata
 
+_OLDEST_TORCH = (2, 7)
 _CPU_BUILD = "fbgemm-gpu-cpu"
 _CUDA_BUILD = "fbgemm-gpu"
 # FBGEMM's libraries link against one minor release of torch: 1.0 against 2.5, 1.8 against 2.13.
@@ -12,6 +13,17 @@ _FIRST_TORCH_MINOR = 5
 # What TorchRec requires besides the CUDA FBGEMM, which must stay out of a CPU environment.
 # iopath is optional from 1.8 on, but the advice also covers earlier releases.
 _TORCHREC_REQUIRES = "iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
+
+
+def require_torch() -> None:
+    """Raises ImportError if the installed torch is too old."""
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+        raise ImportError(
+            "recviz needs torch {}.{} or newer to attach to a model, and this is torch {}. Upgrade "
+            "torch; saved runs and logs open without it.".format(*_OLDEST_TORCH, torch.__version__)
+        )
 
 
 def require_torchrec() -> None:

@@ -1,9 +1,11 @@
 """What a log says of a job that raises, is killed or hangs. The jobs are real processes."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,44 @@ def exit_code():
 def clean_exit():
     with train():
         sys.exit(0)
+def bare_exit():
+    train()
+    sys.exit("no data")
+def bare_clean_exit():
+    train()
+    try:
+        sys.exit(1)
+    except SystemExit:
+        pass
+    sys.exit(0)
+def raised_exit():
+    train()
+    raise SystemExit(4)
+def later_error():
+    train().detach()
+    raise ValueError
+def retry():
+    model = torch.nn.Embedding(10, 2)
+    tracker = recviz.track(model, log_dir=name)
+    try:
+        raise MemoryError
+    except MemoryError:
+        model(torch.tensor([1])).sum().backward()
+        tracker.detach()
+def retry_anew():
+    try:
+        raise MemoryError
+    except MemoryError:
+        with train():
+            pass
+def last_look():
+    model = torch.nn.Embedding(10, 2)
+    tracker = recviz.track(model, log_dir=name)
+    try:
+        raise MemoryError
+    finally:
+        model.eval()(torch.tensor([1]))
+        tracker.detach()
 def killed_in_c():
     train()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -63,6 +103,13 @@ EXPECTED = {
     "interrupt": (-2, "failed", "Rank 0: failed after 3 steps, with KeyboardInterrupt"),
     "exit_code": (3, "failed", "Rank 0: failed after 3 steps, with SystemExit: 3"),
     "clean_exit": (0, "finished", ""),
+    "bare_exit": (1, "failed", "Rank 0: failed after 3 steps, with SystemExit: no data"),
+    "bare_clean_exit": (0, "finished", ""),
+    "raised_exit": (4, "failed", "Rank 0: failed after 3 steps, with exit status 4"),
+    "later_error": (1, "failed", "Rank 0: failed after 3 steps, with exit status 1"),
+    "retry": (0, "finished", ""),
+    "retry_anew": (0, "finished", ""),
+    "last_look": (1, "failed", "Rank 0: failed after 1 steps, with MemoryError"),
     "killed_in_c": (-15, "failed", "Rank 0: failed, killed by SIGTERM."),
     "handled": (0, "finished", ""),
     "pool": (-9, "stale", "Rank 0: stale."),
@@ -86,7 +133,7 @@ for step in range(10**9):
 """
 
 
-def test_each_way_of_ending_is_named_and_ends_as_it_would_have(tmp_path):
+def test_each_way_of_ending_is_named_and_ends_as_it_would_have(tmp_path, compiled):
     done = subprocess.run(
         [sys.executable, "-c", ENDINGS, *EXPECTED], cwd=tmp_path, capture_output=True, text=True
     )
@@ -123,10 +170,19 @@ def test_four_ranks_agree_on_steps_and_then_one_hangs_and_fails(notebook, tmp_pa
 
     try:
         eventually(is_level, 180)
+        manifest = next(tmp_path.glob("log/*/rank-00001/run.json"))
+        os.kill(stopped := json.loads(manifest.read_text())["part"]["pid"], signal.SIGSTOP)
+        try:
+            eventually(lambda: notebook.state["status"] == "stalled")
+            first, *others = job.snapshot().notes
+        finally:
+            os.kill(stopped, signal.SIGCONT)
+        assert first.startswith("Rank 1: stale") and not any("Rank" in note for note in others)
+        eventually(lambda: notebook.state["status"] == "live")
         (tmp_path / "hang").touch()
         eventually(lambda: notebook.state["status"] == "stalled")
-        note = job.snapshot().notes[0]
-        assert note.startswith("No step has run since") and "Rank 2: behind" in note
+        eventually(lambda: "Rank 2: behind" in job.snapshot().notes[0])
+        assert job.snapshot().notes[0].startswith("No step has run since")
         (tmp_path / "raise").touch()
         assert process.wait(120) == 1
         eventually(lambda: notebook.state["status"] == "failed")
@@ -136,6 +192,71 @@ def test_four_ranks_agree_on_steps_and_then_one_hangs_and_fails(notebook, tmp_pa
     assert run.ranks()["status"].to_list() == ["failed"] * 4
     assert run.notes[0].startswith("Rank 2: failed") and "AssertionError: no data" in run.notes[0]
     assert notebook.frames[-1]["troubled"]
+
+
+KILLED = """
+import glob, os, signal, time, torch, recviz
+torch.distributed.init_process_group("gloo")
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(10, 2))
+with recviz.track(model, log_dir="log"):
+    while True:
+        model(torch.tensor([1])).sum().backward()
+        if torch.distributed.get_rank() == 1 and glob.glob("log/*/rank-00001/summary*"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.01)
+"""
+
+
+def test_a_killed_rank_is_named_and_not_its_survivor_and_a_restart_still_says_so(tmp_path):
+    (tmp_path / "job.py").write_text(KILLED)
+    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    options = dict(cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=200)
+    subprocess.run([sys.executable, *launch.split(), "job.py"], capture_output=True, **options)
+    first, second, *_ = recviz.load(log := tmp_path / "log").notes
+    assert first.startswith("Rank 1: stale") and second.startswith("Rank 0: failed in a collective")
+    with recviz.track(model := nn.Embedding(4, 2), log_dir=log):
+        model(torch.tensor([1]))
+    assert recviz.load(log).notes[1].startswith("The attempt before this one broke off. Rank 1: ")
+
+
+def test_ranks_on_other_machines_are_blamed_only_on_evidence(tmp_path):
+    def notes(*parts):
+        for rank, (status, part) in enumerate(parts):
+            folder = simulated.write(tmp_path, log, rank, len(parts), status)
+            manifest = simulated.read(folder).manifest
+            usual = {"machine": "elsewhere", "interval": 30, "pace": 1, "reached": 3}
+            simulated.edit(folder, part=manifest["part"] | usual | part)
+        return recviz.load(tmp_path).notes
+
+    log, now = simulated.record(3), time.time()
+    waiting = "running", {"stepped": now - 70, "written": now}
+    assert "which rank" in notes(("failed", {"in_collective": True}), ("running", {}))[0]
+    (note,) = notes(waiting, ("running", {"stepped": now - 69, "written": now - 69}))
+    assert "Rank 1: silent" in note and "Rank 0" not in note
+    waiting = "running", {"stepped": now - 31, "written": now}
+    assert "Rank" not in notes(waiting, ("running", {"stepped": now - 30, "written": now - 29}))[0]
+    assert notes(waiting, ("running", {}))[0].startswith("Rank 0: no step since")
+
+
+@pytest.mark.parametrize("rows", [500, 100_000])
+def test_a_copy_of_a_running_jobs_log_has_its_steps_and_is_not_running(rows, tmp_path, monkeypatch):
+    switches.write_summaries_often(monkeypatch)
+    model, log = nn.Embedding(rows, 2), tmp_path / "log"
+    fed = (torch.rand(20, 5000) ** 4 * rows).long()
+    recviz.track(model, log_dir=log).detach()
+    with recviz.track(model, log_dir=log):
+        for step, ids in enumerate(fed):
+            model(ids)
+            step % 19 or eventually(lambda step=step: recviz.load(log).steps == step + 1)
+        (live := recviz.load(log)).save(tmp_path / "copy")
+    copy = recviz.load(tmp_path / "copy")
+    assert copy.ranks().rows() == [(0, 20, "saved", 100_000)] and copy.steps == live.steps == 20
+    assert copy.tables()["exact"][0] == (rows == 500) == (not copy.notes)
+    assert copy.tables()["touched"][0] == pytest.approx(len(fed.unique()), rel=0.1)
+    found = copy.rows("embedding")
+    assert found["count"].to_list() == fed.flatten().bincount()[found["row"].to_list()].tolist()
+    assert "running" not in (tmp_path / "copy/run.json").read_text()
 
 
 def test_a_cell_that_raises_fails_its_log_and_an_earlier_error_does_not(notebook, tmp_path):  # noqa: F811

@@ -3,6 +3,8 @@
 Each test also runs on the CPU, so that the tests themselves are known to work.
 """
 
+import subprocess
+import sys
 import unittest
 import warnings
 from collections import Counter
@@ -16,6 +18,15 @@ from torch import nn
 import recviz
 
 ROWS = 200_000
+ASSERTS = """
+import contextlib, torch, recviz
+model = torch.nn.Embedding(9, 2).cuda()
+with contextlib.suppress(RuntimeError), recviz.track(model) as tracker:
+    for ids in [[1, 2]] * 20 + [[1, 9]]:
+        model(torch.tensor(ids).cuda())
+    torch.cuda.synchronize()
+print(*(tracker.metrics()[f"embedding/{name}"] for name in ("lookups", "out_of_range")))
+"""
 
 
 class OnCpu(unittest.TestCase):
@@ -62,6 +73,31 @@ class OnCpu(unittest.TestCase):
                 assert torch.equal(rows.ids, self.fed.unique())
                 assert mode == "id_only" or torch.equal(rows.states, before[rows.ids])
 
+    def learn(self, model, call=None):
+        """Both trackers must be right about 20 steps with a backward pass."""
+        start, optimizer = model[0].weight.detach().clone(), torch.optim.SGD(model.parameters(), 1)
+        with recviz.track(model) as tracker, recviz.ModelDeltaTracker(model) as deltas:
+            for ids in self.fed[:20]:
+                optimizer.zero_grad()
+                (call or model)(ids).float().sum().backward()
+                optimizer.step()
+            assert torch.equal(deltas.get_delta()["0"].ids, self.fed[:20].unique())
+        lines = switches.rows_without_polars(tracker)
+        counts = Counter(self.fed[:20].flatten().tolist())
+        assert dict(zip(lines.row.tolist(), lines.count.tolist(), strict=True)) == counts
+        assert lines.trained.all() and lines.last_step.max() == 19
+        moved = (model[0].weight.detach().float() - start.float()).norm(dim=1).cpu().numpy()
+        np.testing.assert_allclose(lines.drift, moved[lines.row], rtol=1e-5)
+
+    def test_a_backward_pass_in_float32_and_bfloat16(self):
+        for dtype in (torch.float32, torch.bfloat16):
+            self.learn(nn.Sequential(self.table()).to(dtype))
+
+    def test_a_compiled_model(self):
+        model = nn.Sequential(self.table())
+        backend = "inductor" if self.device == "cuda" else "aot_eager"
+        self.learn(model, torch.compile(model, backend=backend, fullgraph=True))
+
     def test_state_follows_a_model_that_moves(self):
         for memory in ("1GB", "16MB"):
             model = nn.Embedding(ROWS, 16)
@@ -77,6 +113,15 @@ class OnCpu(unittest.TestCase):
 @unittest.skipUnless(torch.cuda.is_available(), "needs a CUDA device")
 class OnCuda(OnCpu):
     device = "cuda"
+
+    def test_an_id_out_of_range_loses_nothing_and_does_not_abort(self):
+        done = subprocess.run([sys.executable, "-c", ASSERTS], capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (0, "41.0 1.0\n"), done.stderr
+
+    @unittest.skipUnless(torch.cuda.device_count() > 1, "needs two CUDA devices")
+    def test_data_parallel(self):
+        model = nn.Sequential(self.table())
+        self.learn(model, nn.DataParallel(model))
 
     def test_lookups_on_a_side_stream_that_is_far_behind(self):
         model, side = self.table(), torch.cuda.Stream()

@@ -49,7 +49,7 @@ def train(model, put=lambda tensor: tensor):
         with torch.no_grad():
             model(put(ids), put(torch.tensor([1, 3]).repeat(1500)))
             for weight in model.parameters():
-                weight.index_add_(0, ids, torch.full((len(ids), weight.shape[1]), 1 / 64))
+                weight.index_add_(0, ids, weight.new_full((len(ids), weight.shape[1]), 1 / 64))
 
 
 def on_device(attach):

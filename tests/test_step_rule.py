@@ -23,6 +23,12 @@ CASES = {
     "a kept graph, and then a step": ("part train part train backward1", "0* 1*", 2),
     "compiled parts": ("part blind part blind update part blind update", "0* 0* 1*", 2),
     "the user's steps": ("end model train backward0 model train backward1 end", "1* 1*", 2),
+    "validation after an optimizer's step": (
+        "model train backward0 stepped model no_grad return model train backward2 stepped "
+        "model no_grad return",
+        "0* 0 1* 1",
+        2,
+    ),
     "an empty step": ("end end", "", 2),
     "a pipeline": ("early early model return early model return model return", "0* 1* 2*", 3),
     "a model with no lookups": ("idle idle", "", 2),
@@ -40,6 +46,8 @@ def events(words):
             yield from [_steps.HasGraph(serial)] * (word in ("train", "eval"))
         elif word[-1].isdigit():
             yield (_steps.Backward if word[0] == "b" else _steps.Freed)(int(word[-1]))
+        elif word == "stepped":
+            yield _steps.End(of_training=True)
         elif word in ("update", "idle"):
             yield _steps.OptimizerStep(1, is_idle=word == "idle")
         else:

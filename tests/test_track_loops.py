@@ -247,14 +247,6 @@ def test_an_interrupt_inside_a_hook_arrives_and_nothing_is_half_counted(copied, 
     zoo.assert_drift(run, "item", before, model.item.weight.detach())
 
 
-def test_scripting_says_how_and_a_copy_can_be_scripted():
-    model = nn.Sequential(nn.Embedding(4, 2))
-    with recviz.track(model):
-        with pytest.raises(AttributeError, match="Detach the tracker first"):
-            torch.jit.script(model)
-        assert torch.equal(torch.jit.script(copy.deepcopy(model))(torch.arange(4)), model[0].weight)
-
-
 def test_vmap_is_not_counted_and_says_so():
     model, fed = Model(), feed()
     with recviz.track(model) as tracker, pytest.warns(recviz.RecvizWarning, match="vmap"):

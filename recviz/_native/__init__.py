@@ -88,3 +88,4 @@ sample = _bind("sample", 4)
 hash_bags = _bind("hash_bags", 4)
 previous_of = _bind("previous_of", 3)
 reuse_distances = _bind("reuse_distances", 5)
+trace_exit: Any = _library and _library.trace_exit

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -501,3 +502,18 @@ i64 reuse_distances(const i32 *previous, i64 n, const i64 *at, i64 queries, i64 
     free(entries);
     return queries;
 }
+
+/* No loop, but only C can do it: Python has shut down by the time that its exit status is known. */
+
+#ifdef __GLIBC__
+static void write_status(int status, void *path) {
+    FILE *file = status & 255 ? fopen(path, "w") : NULL;
+    if (!file) return;
+    fprintf(file, "%d\n", status & 255);
+    fclose(file);
+}
+
+i64 trace_exit(const char *path) { return on_exit(write_status, strdup(path)); }
+#else
+i64 trace_exit(const char *path) { return -1; }
+#endif

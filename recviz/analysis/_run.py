@@ -368,7 +368,7 @@ class Run:
         folder = place(path)
         _folder.check_free(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        _folder.write(folder, self._whole())
+        _folder.write(folder, _folder.for_good(self._stored.to_save()))
 
     def compare(
         self,

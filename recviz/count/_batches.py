@@ -55,6 +55,8 @@ class Lookups(NamedTuple):
     weights: np.ndarray | None = None
     # The full size of a variable batch.
     examples: int = 0
+    # Tells apart the replicas among which `nn.DataParallel` has split a batch.
+    replica: int = 0
 
 
 class Outcome(NamedTuple):
@@ -70,9 +72,8 @@ class Batches:
     """The arrays have an entry for each key of each call, in order."""
 
     def __init__(self, calls: Sequence[Lookups], outcomes: Sequence[Outcome]) -> None:
-        self.layouts, each_ids, each_lengths, strides, flags, self.weights, examples = zip(
-            *calls, strict=True
-        )
+        self.layouts, each_ids, each_lengths, strides, flags, *others = zip(*calls, strict=True)
+        self.weights, examples, self.replicas = others
         steps, trains, self.groups = zip(*outcomes, strict=True)
         given = [lengths for lengths in each_lengths if lengths is not None]
         self.ids, self.lengths = ids, lengths = _as_one(each_ids), _as_one(given)

@@ -117,6 +117,19 @@ def _span(numbers: Sequence[int]) -> str:
     return " to ".join(f"{number:,}" for number in sorted({min(numbers), max(numbers)}))
 
 
+def unseen_notes(tables: Iterable[TableTotals]) -> list[Note]:
+    """A table that has lost lookups, or is known to be read directly, has a note of its own."""
+    moved = (t for t in tables if t.moved_unseen and t.complete and not t.has_ids)
+    names = listing(
+        t.name for t in moved if not (isinstance(t, TableSummary) and t.traits.read_directly)
+    )
+    text = (
+        f"Rows of {names} have moved, but no lookup was seen. If the model uses them, it does so "
+        "where recviz's hooks do not run: through `forward` itself, a copy or scripted code."
+    )
+    return [Note("unseen", text)] if names else []
+
+
 def sampling_notes(tables: Iterable[TableTotals]) -> list[Note]:
     """Which tables are sampled, and how large their samples are."""
     tables, notes = list(tables), []

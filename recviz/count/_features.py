@@ -206,13 +206,14 @@ class Features:
         self._strides, self._lengths, self._distinct = self._histograms.values()
         self._sums, self._lasts = (np.zeros((0, len(names)), np.int64) for names in (_SUMS, _LASTS))
 
-    def _route(self, layout: KeyLayout, group: int) -> np.ndarray:
+    def _route(self, layout: KeyLayout, group: int, replica: int) -> np.ndarray:
         """The layout's `described`, with slots in the place of features."""
         if not len(layout.described):
             return layout.described
         if group != self._group:
             self._group, self._calls = group, {}
-        nth = self._calls[layout] = min(self._calls.get(layout, 0) + 1, _MOST_USES)
+        key = layout, replica
+        nth = self._calls[key] = min(self._calls.get(key, 0) + 1, _MOST_USES)
         routes = self._routes.get((layout, nth))
         if routes is None:
             if len(self._routes) > 16 * _MOST_USES * len(self._fed):  # Keys may keep changing.
@@ -231,7 +232,7 @@ class Features:
         self._lasts = np.pad(self._lasts, ((0, more), (0, 0)), constant_values=-1)
 
     def describe(self, batches: Batches) -> None:
-        routes = list(map(self._route, batches.layouts, batches.groups))
+        routes = list(map(self._route, batches.layouts, batches.groups, batches.replicas))
         keys, feature, padding = batches.routed(routes)
         if len(self._slots) > len(self._owners):
             self._add_slots()

@@ -183,13 +183,19 @@ class TableTotals:
     complete: bool = fact(MIN, True, stored="whole")
     # Whether it is not `complete` only because its ranks last wrote a few steps apart.
     ranks_apart: bool = False
+    # Whether its rows have moved, though this rank has seen no id for it.
+    moved_unseen: bool = fact(MAX, False)
     # Of the samples of rows whose counts are kept, and whose drift is. 0 until memory runs short.
     sample_level: int = fact(MAX, 0, stored="row_sample", codec=AS_RATE)
     drift_level: int = fact(MAX, 0, stored="drift_sample", codec=AS_RATE)
 
     @property
     def is_exact(self) -> bool:
-        return self.complete and not self.sample_level
+        return self.complete and not self.sample_level and (self.has_ids or not self.moved_unseen)
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self.lookups or self.out_of_range or self.padding)
 
     @property
     def shares_hold(self) -> bool:

@@ -39,7 +39,7 @@ from recviz.model._adapters._base import observed_by
 from recviz.model._events import ModelEvents
 from recviz.model._remapping import LearnedRemapping
 from recviz.model._steps import Begin, End, Event
-from recviz.model._tensors import is_freed
+from recviz.model._tensors import beside, is_freed
 from recviz.model._transfer import Transfer, follow
 
 
@@ -124,11 +124,13 @@ class Router:
     def _learn_pairs(self, wait: bool) -> None:
         while self._pairs and (wait or self._pairs[0][-1].is_done()):
             remapping, ids, rows, transfer = self._pairs.popleft()
-            transfer.wait()
-            remapping.add(ids, rows)
+            if transfer.wait():
+                remapping.add(ids, rows)
 
     def lookup(self, source: Source, call: Call, has_gradients: bool, is_early: bool) -> None:
         with self.lock, bookkeeping():
+            if call.ids.is_cuda:
+                call = _beside_weights(source, call)
             if remapping := observed_by(source, call):
                 self.add_pairs(remapping, call.raw, call.ids)  # type: ignore[arg-type]
             lookup = self._latest[source, threading.get_ident()] = _OpenLookup(source, call)
@@ -254,6 +256,15 @@ class Router:
             with suppress(Unreadable):
                 if any(part.is_shared() for table in source.tables for part in table.parts()):
                     self.failure = Unseen("a forked process trains tables in shared memory")
+
+
+def _beside_weights(source: Source, call: Call) -> Call:
+    """Under `nn.DataParallel`, a replica's ids are on another GPU than the table."""
+    weight = source.tables[0].parameter()
+    if weight is None or not weight.is_cuda or weight.device == call.ids.device:
+        return call
+    lengths = None if call.lengths is None else beside(weight, call.lengths)
+    return call._replace(ids=beside(weight, call.ids), lengths=lengths)
 
 
 def _on_backward(router: weakref.ref[Router], lookup: _OpenLookup, gradients: Any) -> None:

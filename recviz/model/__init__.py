@@ -1,5 +1,10 @@
 """All that touches the user's model. The names here are for recviz's other parts, not for users."""
 
+# ruff: noqa: E402
+from recviz._stack import require_torch
+
+require_torch()
+
 from recviz.model._adapters import discover, has_embeddings, outdated
 from recviz.model._adapters._base import (
     Call,

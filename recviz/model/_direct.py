@@ -117,7 +117,8 @@ class DirectReads:
 
     def _examine(self, table: Table, gradient: Tensor) -> None:
         self.collect(wait=False)
-        if gradient.is_sparse and not table.read_directly:  # Only lookups give these.
+        noted = [some for source, ids in self.ids.items() if table in source.tables for some in ids]
+        if gradient.is_sparse and noted and not table.read_directly:  # Only lookups give these.
             return self._close([table])
         if gradient.is_sparse:
             rows = torch.zeros(len(gradient), dtype=torch.bool, device=gradient.device)
@@ -126,8 +127,7 @@ class DirectReads:
             rows = gradient.any(dim=1)
         if self._left.get(table):
             self._left[table] -= 1
-            kept = (noted for source, noted in self.ids.items() if table in source.tables)
-            ids = [some.to(rows.device, torch.int64) for noted in kept for some in noted]
+            ids = [some.to(rows.device, torch.int64) for some in noted]
             transfer = Transfer()
             self._coming.append((table, rows, transfer.start(_verdict(rows, ids)), transfer))
             self.collect(wait=False)
@@ -142,7 +142,8 @@ class DirectReads:
         """Take the verdicts that have arrived."""
         while self._coming and (wait or self._coming[0][-1].is_done()):
             table, rows, verdict, transfer = self._coming.pop(0)
-            transfer.wait()
+            if not transfer.wait():
+                continue
             unexplained, ungraded = verdict.tolist()
             table.ungraded_row = None if ungraded < 0 else ungraded
             table.read_directly = bool(unexplained) or table in self._sure
@@ -176,7 +177,7 @@ def _place(values: Any) -> int:
 
 _OURS = str(Path(__file__).parents[1] / "_").removesuffix("_")
 # The frame that `torch.compile` puts around what it runs.
-_COMPILED = "compile_wrapper"
+_COMPILED = "compile_wrapper" if torch.__version__ >= "2.8" else "_fn"
 _LOOKUPS = (functional.embedding, functional.embedding_bag)
 _INDEXING = (Tensor.__getitem__, Tensor.index_select, torch.index_select)
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "einsum", "t")
@@ -387,7 +388,7 @@ class Operations:
         for frame in _frames():
             code = frame.f_code
             if code.co_name == "_call_impl":
-                inside |= self._found.owners.get(id(frame.f_locals["self"])) is table
+                inside |= self._is_module_of(table, frame.f_locals["self"])
             elif past_ours and code.co_name != "__torch_function__" and _is_not_the_models(code):
                 return
             past_ours |= code.co_name == "__torch_function__"
@@ -406,6 +407,12 @@ class Operations:
                 table.read_directly = True
             else:
                 self._reads.found(table)
+
+    def _is_module_of(self, table: Any, module: nn.Module) -> bool:
+        """Or a replica of that, which shares its hooks."""
+        is_owner = self._found.owners.get(id(module)) is table
+        is_replica = getattr(module, "_is_replica", False)
+        return is_owner or (is_replica and module._forward_hooks is table.module._forward_hooks)
 
     def _mention(self, matrix: LooseMatrix, is_lookup: bool) -> None:
         is_large = len(matrix.values) >= _LARGE and isinstance(matrix.values, nn.Parameter)

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from threading import get_ident
+from threading import Lock, get_ident
 from types import MethodType
 from typing import Any, Protocol
 
@@ -84,6 +84,11 @@ class ModelEvents:
         self._graph: Callable[[], _GraphWatch | None] = type(None)
         self._ran: set[Source | None] = set()
         self._is_over, self._has_gradients = True, False
+        # `nn.DataParallel` calls a replica of the model on each device, from a thread of its own.
+        # The replica that began this pass, and the one that each thread is in.
+        self._first_replica: Callable[[], nn.Module | None] = type(None)
+        self.replicas: dict[int, int] = {}
+        self._joining = Lock()
         # The sources and threads whose output is yet to come, of a lookup with gradients.
         self._due: set[tuple[Source, int]] = set()
         # The pass at each optimizer's last step; None for another model's optimizer.
@@ -95,9 +100,11 @@ class ModelEvents:
         self._optimizer_hook = EagerHook(self._updated, self._fail)
         # As a hook, the user's `step()` also works inside compiled code.
         self.end_step = partial(Hook(self._end_step, self._fail), None, ())
+        self.end_training_step = partial(Hook(partial(self._end_step, True), self._fail), None, ())
         hooked = [source for source in sources if not isinstance(source, FunctionSource)]
         # A bare table needs no hooks to tell its passes apart, and its calls are the cheapest.
         self._is_bare = [(type(s), s.module) for s in hooked] == [(PlainSource, root)]
+        self._is_bare &= not isinstance(model, nn.DataParallel)
         if not self._is_bare:
             self.wiring.bracket(root, self._enter, self._leave)
         _streams.add(self)
@@ -146,14 +153,27 @@ class ModelEvents:
         self._is_over = True
         self._ran.clear()
 
-    def _enter(self) -> None:
-        self._begin(whole=True)
+    def _enter(self, module: nn.Module | None) -> None:
+        if getattr(module, "_is_replica", False):
+            self._join(module)
+        else:
+            self._begin(whole=True)
         self._ran.add(None)
         self.callers.enter()
         self.wiring.stay_last()
 
+    def _join(self, replica: Any) -> None:
+        """The replicas of one batch are one pass. They are made together, and freed together."""
+        with self._joining:
+            if self._is_over or self._first_replica() is None:
+                self._first_replica = weakref.ref(replica)
+                self._begin(whole=True)
+            self.replicas[get_ident()] = id(replica)
+
     def _leave(self) -> None:
         self.callers.leave()
+        if self.replicas:
+            self.replicas.pop(get_ident(), None)
         self._listener.hear(_LEAVE)
 
     def _lookup(self, source: Source, call: Call) -> None:
@@ -197,10 +217,10 @@ class ModelEvents:
         self._is_over |= type(event) is Backward and event.serial == self._serial
         self._listener.hear(event)
 
-    def _end_step(self) -> None:
+    def _end_step(self, of_training: bool = False) -> None:
         self.manual = True
         self.start_over()
-        self._listener.hear(End())
+        self._listener.hear(End(of_training))
 
     def _reads_directly(self) -> bool:
         return any(table.read_directly for table in self._found.tables)
@@ -208,7 +228,7 @@ class ModelEvents:
     def _optimized(self) -> None:
         self._listener.hear(OptimizerStep(None))
         if self._ran or self._reads_directly():  # A subclass's step may run the hooks twice.
-            self._end_step()
+            self._end_step(of_training=True)
 
     def _updated(self, optimizer: Any) -> None:
         known = self._optimizers

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Container, Sequence
 from functools import partial
+from importlib import import_module
 from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
@@ -38,6 +39,15 @@ def _is_real() -> bool:
         or torch.compiler.is_exporting()
     )
 
+
+def _is_traced_for_export() -> bool:
+    """For code that Dynamo traces. Up to torch 2.11, `is_exporting` is always true there."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return bool(torch.compiler.is_exporting() or tracer.export)
+
+
+# This is `assume_constant_result`, which would import Dynamo: it runs the function as it traces.
+_is_traced_for_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # A replayed CUDA graph would skip the operator.
 _TAGS: Any = (
@@ -73,24 +83,24 @@ def _observe(
 
 
 _observe.register_fake(lambda *args: None)
+# Without a declared effect, the compiler drops an operator that returns nothing.
 if hasattr(_observe, "register_effect"):
-    # Without a declared effect, the compiler drops an operator that returns nothing.
     _observe.register_effect(torch._library.effects.EffectType.ORDERED)
-    _send: Callable[..., None] = _observe
-else:
-    _send = torch.compiler.disable(_observe)
+else:  # Before torch 2.10.
+    _effects = import_module("torch._higher_order_ops.effects")
+    _effects._register_effectful_op(_observe._opoverload, _effects._EffectType.ORDERED)
 
 
-def never_compiled_alone(function: _Function) -> _Function:
+def never_compiled_alone(function: _Function, nor_its_calls: bool = True) -> _Function:
     """Dynamo may inline `function` in a model's graph, but otherwise leaves it to Python.
 
     Compiled as a frame of its own, a hook would use up one of the few recompilations that torch
     allows for each module that it is on.
     """
     frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
@@ -110,16 +120,8 @@ class Hook:
     def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._read, args, extra)
-        elif not torch.compiler.is_exporting():
-            _send(self._serial, False, "", None, None, [], False, None, 0, None)
-
-    @property
-    def __name__(self) -> str:
-        """The first thing that `torch.jit.script` asks of a hook, before compiling its source."""
-        raise AttributeError(
-            "TorchScript cannot compile recviz's hooks. Detach the tracker first, or script "
-            "copy.deepcopy(model), which is not tracked."
-        )
+        elif not _is_traced_for_export():
+            _observe(self._serial, False, "", None, None, [], False, None, 0, None)
 
     def _read(self, args: Any, extra: Any) -> Call | None:
         return None
@@ -165,7 +167,7 @@ class Callers:
     def __init__(self) -> None:
         self.frames: dict[int, FrameType | None] = {}
 
-    def enter(self) -> None:
+    def enter(self, _module: object = None) -> None:
         frame: FrameType | None = sys._getframe(1)
         for _ in range(4):  # Up to the hook, whose caller runs the module. Compiled code has none.
             if frame is None or frame.f_code.co_name == "__call__":
@@ -218,10 +220,10 @@ class LookupHook(Hook):
             self.run(self._read_call, args, extra)
 
     def send(self, call: Call | None) -> None:
-        if call is not None and not torch.compiler.is_exporting():
+        if call is not None and not _is_traced_for_export():
             keys, strides = _SEPARATOR.join(call.keys), list(call.strides)
             weights = None if call.weights is None else call.weights.detach()
-            _send(
+            _observe(
                 self._serial,
                 torch.is_grad_enabled(),
                 keys,
@@ -250,6 +252,20 @@ class LookupHook(Hook):
             return self._action(call)
         with temporarily_clear_interpreter_stack():
             self._action(Call(*map(_unwrapped, call)))
+
+
+class EntryHook(Hook):
+    """Tells `action` which module is called, or in compiled code None."""
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            self.run(lambda: module)  # type: ignore[arg-type,return-value]
+        elif not _is_traced_for_export():
+            _observe(self._serial, False, "", None, None, [], False, None, 0, None)
+
+    def _deliver(self, call: Call | None) -> None:
+        self._action(call)
 
 
 class Switch(Hook):

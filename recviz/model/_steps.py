@@ -68,7 +68,12 @@ class OptimizerStep(NamedTuple):
 
 
 class End(NamedTuple):
-    """The user ends a step. From then on nothing else does."""
+    """The user ends a step. From then on nothing else does.
+
+    If it is a step `of_training`, the passes with no gradients that follow still belong to it.
+    """
+
+    of_training: bool = False
 
 
 Event = Begin | Lookup | Leave | HasGraph | Backward | Freed | OptimizerStep | End
@@ -114,6 +119,8 @@ class Steps:
         )
         # How many steps have ended, and whether another has begun.
         self.step, self._has_begun = 0, False
+        # Whether a step of training has ended, and no lookup since has had gradients.
+        self._is_between = False
         # The passes of this step. Any but the last still waited for a backward pass when it ended.
         self._joined: list[_Pass] = []
         self._now: _Pass | None = None
@@ -132,7 +139,8 @@ class Steps:
     @property
     def steps(self) -> int:
         """Those that have begun."""
-        return max(self.step + self._has_begun, max(self._early.values(), default=-1) + 1)
+        has_begun = self._has_begun and not self._is_between
+        return max(self.step + has_begun, max(self._early.values(), default=-1) + 1)
 
     @property
     def most_ended(self) -> int:
@@ -162,9 +170,9 @@ class Steps:
                 self._graphs.pop(serial).is_freed = True
             case OptimizerStep(optimizer, is_idle):
                 self._update(optimizer, is_idle)
-            case End():
+            case End(of_training):
                 self._end_step()
-                self._manual = True
+                self._manual, self._is_between = True, of_training
 
     def close(self, whole: bool) -> None:
         """What the next Begin does first. Doing it early changes nothing."""
@@ -193,8 +201,11 @@ class Steps:
             self._waiting.append((lookup, Outcome(step, lookup.training, -1 - step)))
             return
         now = self._now or self._open(whole=False)
+        if self._is_between and not lookup.has_gradients:
+            self._waiting.append((lookup, Outcome(self.step - 1, False, now.number)))
+            return
         if lookup.has_gradients:
-            now.has_gradients = True
+            now.has_gradients, self._is_between = True, False
             if lookup.training:
                 now.learners.add(lookup.source)
         self._waiting.append((lookup, now))
@@ -305,4 +316,4 @@ class Steps:
             (lookup.payload, self._outcome(lookup, by, apart) if isinstance(by, _Pass) else by)
             for lookup, by in self._waiting
         ]
-        return max(self.steps, self.step + (apart * (not self._manual) + 1) * bool(joined)), waiting
+        return max(self.steps, (self.step + apart + 1) * (apart > 0 and not self._manual)), waiting

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -23,6 +25,13 @@ _ID_TYPES: dict[torch.dtype, Any] = {
     torch.int32: np.dtype(np.int32),
 }
 _thread = threading.local()
+# What a buffer ends with until its copy has arrived. It is no likely id, length or weight.
+_NOT_YET = np.frombuffer(bytes.fromhex("a3c5f1b7e9d3a7c9"), np.uint8)
+# For each stream and size, the pinned buffers that are not in use. None is ever freed: torch would
+# record an event for that, which aborts the process if the device has failed.
+_unused: dict[tuple[Any, int], list[Tensor]] = defaultdict(list)
+# Those that a failed device has had are not used again.
+_spoiled: list[list[np.ndarray]] = []
 
 
 def _spare_captures() -> None:
@@ -37,7 +46,29 @@ def follow(streams: Iterable[Any]) -> None:
     """What this thread queues next runs after what these streams have now. The host goes on."""
     for stream in streams:
         if (current := torch.cuda.current_stream(stream.device)) != stream:
-            current.wait_stream(stream)
+            with suppress(RuntimeError):  # The device has failed, and so will what comes next.
+                current.wait_stream(stream)
+
+
+def has_failed(streams: Iterable[Any]) -> bool:
+    """After a device-side assert, as for an id out of range, every call to CUDA raises."""
+    try:
+        for stream in streams:
+            stream.record_event()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _pinned(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu").pin_memory()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))  # Nor does Python's exit free it.
+    return buffer
+
+
+def _last_bytes(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1).view(np.uint8)[-len(_NOT_YET) :]
 
 
 class Transfer:
@@ -46,17 +77,31 @@ class Transfer:
     def __init__(self) -> None:
         # The last event of each stream.
         self.events: dict[Any, Any] = {}
+        self._copies: list[np.ndarray] = []
+        # Whether the device failed before all of it had arrived. `is_done` finds that out.
+        self.is_lost = False
 
     def start(self, tensor: Tensor) -> np.ndarray:
         """The tensor on the host, which may be read after `wait`. On the CPU it is no copy."""
         if not tensor.is_cuda:
             return as_array(tensor.cpu())
         _spare_captures()
-        # torch puts the result in pinned memory, and queues the copy behind the stream's work.
-        host, stream = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device)
+        tensor, stream = tensor.detach(), torch.cuda.current_stream(tensor.device)
+        size = 1 << max(tensor.nbytes - 1, 255).bit_length()
+        unused = _unused[stream, size]
+        try:
+            buffer = unused.pop()
+        except IndexError:
+            buffer = _pinned(size)
+        host = buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        values = for_numpy(host).numpy()
+        weakref.finalize(values, unused.append, buffer).atexit = False
+        _last_bytes(values)[:] = _NOT_YET[: tensor.nbytes]
+        host.copy_(tensor, non_blocking=True)  # It is queued behind the stream's work.
         tensor.record_stream(stream)
         self.events[stream] = stream.record_event()
-        return for_numpy(host).numpy()
+        self._copies.append(values)
+        return values
 
     def copy(self, tensor: Tensor) -> np.ndarray:
         """`start`, for a flat tensor that its owner may change."""
@@ -83,13 +128,23 @@ class Transfer:
         )
 
     def is_done(self) -> bool:
-        if self.events:
-            _spare_captures()
-        return all(event.query() for event in self.events.values())
+        """Whether there is no more to wait for."""
+        if not self.events:
+            return True
+        _spare_captures()
+        try:
+            return all(event.query() for event in self.events.values())
+        except RuntimeError:  # The device has failed. What it copied before that is sound.
+            _spoiled.append(self._copies)
+            ends = (_last_bytes(values) for values in self._copies if values.size)
+            self.is_lost = any((end == _NOT_YET[: len(end)]).all() for end in ends)
+            return True
 
-    def wait(self) -> None:
+    def wait(self) -> bool:
+        """Returns whether it has arrived."""
         while not self.is_done():  # Synchronising would spin on a core.
             time.sleep(0.0005)
+        return not self.is_lost
 
 
 # For copies within the host, which need no event.

@@ -91,5 +91,8 @@ def read_together(
         except Exception as error:
             found[at] = error
     for group in groups.values():
-        found.update(zip(group, transfer.start_rows(list(group.values())), strict=True))
+        try:
+            found.update(zip(group, transfer.start_rows(list(group.values())), strict=True))
+        except RuntimeError as error:
+            found.update(dict.fromkeys(group, error))
     return [found[at] for at in range(len(wanted))]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from recviz.model._hooks import (
     Callers,
     DueHook,
     EagerHook,
+    EntryHook,
     Hook,
     LookupHook,
     Mode,
@@ -26,14 +26,28 @@ from recviz.model._hooks import (
 )
 
 # Modules hold recviz's hooks under negative keys. torch numbers hooks from 0 in each process, so
-# its next number may be that of a hook in a model that was loaded whole.
-_keys = itertools.count(-1, -1)
+# its next number may be that of a hook in a model that was loaded whole. Modules that are alike get
+# the same keys, or Dynamo might not share a graph between them.
 _Hooks = OrderedDict[int, Any]
 
 
 def _reduce_without_ours(hooks: _Hooks, protocol: int) -> tuple[Any, ...]:
     """Makes a copy or a pickle of a module's hooks leave out recviz's."""
     return OrderedDict, (), None, None, iter([item for item in hooks.items() if item[0] >= 0])
+
+
+def _values_without_ours(hooks: _Hooks) -> list[Any]:
+    """Keeps recviz's hooks from TorchScript, which would try to compile them."""
+    is_scripting = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.jit")
+    return [hook for key, hook in hooks.items() if key >= 0 or not is_scripting]
+
+
+def _move_to_end(hooks: _Hooks, keys: list[int]) -> None:
+    """Not by the method of that name, whose order Dynamo's guards miss in torch 2.10 and before.
+
+    It is one call into C, so that no interrupt or other thread finds a hook missing.
+    """
+    deque(map(hooks.__setitem__, keys, map(hooks.pop, keys)), maxlen=0)
 
 
 class _Interceptor(Mode):
@@ -66,7 +80,8 @@ class _Interceptor(Mode):
         given = self._given
         if call is None or not is_ids(given) or type(given) is not torch.Tensor or given.is_nested:
             return call
-        return Call(*call[:-1], given.flatten()) if given.numel() == call.ids.numel() else call
+        *others, _ = call  # Dynamo can neither `_replace` nor, in torch 2.7, slice it.
+        return Call(*others, given.flatten()) if given.numel() == call.ids.numel() else call  # type: ignore[arg-type,call-arg]
 
     def start(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.push()
@@ -136,25 +151,27 @@ class Wiring:
 
     def _add(self, hook: Callable[..., None], hooks: Any, *flags: Any, first: bool = False) -> int:
         """`flags` are the module's other dicts, which say how the hook is called."""
-        key = next(_keys)
+        key = min([0, *hooks]) - 1
         for each in (*flags, hooks):
             each[key] = hook if each is hooks else True
             each.__reduce_ex__ = partial(_reduce_without_ours, each)
+            each.values = partial(_values_without_ours, each)
             self._entries.append((each, key))
-        hooks.move_to_end(key, last=not first)
+        if first:
+            _move_to_end(hooks, [other for other in hooks if other != key])
         return key
 
     def stay_last(self) -> None:
         """Get behind any pre-hook that was added since, as it may change the ids."""
         for hooks, key in self._readers:
             if len(hooks) > 1 and max(hooks) >= 0 and key in hooks:
-                hooks.move_to_end(key)
+                _move_to_end(hooks, [key])
 
     def bracket(
-        self, module: nn.Module, enter: Callable[[], None], leave: Callable[[], None]
+        self, module: nn.Module, enter: Callable[[Any], None], leave: Callable[[], None]
     ) -> None:
-        """Call `enter` before the module's other hooks, and `leave` after it, even if it raises."""
-        self.around(module, Hook(enter, self.fail), Hook(leave, self.fail))
+        """Call `enter(module)` before its other hooks, and `leave` after it, even if it raises."""
+        self.around(module, EntryHook(enter, self.fail), Hook(leave, self.fail))
 
     def after_lookup(
         self,
@@ -189,6 +206,7 @@ class Wiring:
             hooks.pop(key, None)
             if min(hooks, default=0) >= 0:
                 vars(hooks).pop("__reduce_ex__", None)
+                vars(hooks).pop("values", None)
             del self._entries[-1:]
         self._readers = []
         while self.undo:

@@ -212,7 +212,11 @@ def _stored(path: Place, start: int, size: int) -> dict[Key, Matrix]:
             return dict(_tensors(torch.load(window, device, weights_only=True)))
 
     found, loaded = {}, None
-    for key, hollow in load("meta").items():
+    try:
+        hollows = load("meta")
+    except NotImplementedError:  # torch 2.7 cannot load a sparse tensor so.
+        hollows = loaded = load("cpu")
+    for key, hollow in hollows.items():
         offset = getattr(hollow.untyped_storage(), "_checkpoint_offset", None)
         if hollow.dim() != 2 or (offset is not None and hollow.is_contiguous()):
             offset = start + (offset or 0) + hollow.storage_offset() * hollow.element_size()

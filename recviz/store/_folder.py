@@ -134,6 +134,13 @@ def write(folder: Place, summary: Summary, part: Json | None = None) -> int:
     return size
 
 
+def for_good(summary: Summary) -> Summary:
+    """Without what holds only of a job under way, or of the folder that it was read from."""
+    ranks = (replace(r, status="saved") if r.status == "running" else r for r in summary.ranks)
+    notes = (note for note in summary.notes if note.kind not in ("attempt", "standstill"))
+    return replace(summary, ranks=tuple(ranks), notes=tuple(notes))
+
+
 def check_free(folder: Place) -> None:
     """Make sure that saving a run in `folder` can replace nothing but an earlier saved run."""
     mend = "Nothing was written. Give a new or empty folder."
@@ -241,13 +248,13 @@ def read_tables(
 def read_saved(folder: Folder) -> Summary:
     manifest = folder.manifest
     tables = tuple(with_estimates(*parts.values()) for parts in read_tables([folder]).values())
-    ranks = (from_json(RankState, rank) for rank in manifest["ranks"])
-    return Summary(
+    summary = Summary(
         *(manifest["steps"], tables, tables),
         tuple(from_json(FeatureSummary, facts) for facts in manifest["features"]),
-        tuple(replace(r, status="saved") if r.status == "running" else r for r in ranks),
+        tuple(from_json(RankState, rank) for rank in manifest["ranks"]),
         tuple(notes_of(manifest)),
         tuple(manifest.get("muted", ())),
         manifest.get("time"),
         from_json(Calendar, manifest["calendar"]) if manifest.get("calendar") else None,
     )
+    return for_good(summary)

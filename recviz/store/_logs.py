@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from types import MappingProxyType
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -81,6 +82,8 @@ class Location(NamedTuple):
     # Whether the user gave the one folder itself, and not a log or an attempt.
     alone: bool
     name: str
+    # The folders of the attempt before this one.
+    earlier: Mapping[Place, list[str]] = MappingProxyType({})
 
 
 def _runs_among(path: Place, names: list[str]) -> Iterator[str]:
@@ -136,7 +139,8 @@ def locate(path: Place) -> Location:
         notes.append(
             f"This is a job's log. For the run that was saved here, open {MANIFEST} in it."
         )
-    return Location(written[0], [Note("attempt", text) for text in notes], False, folder.name)
+    said = [Note("attempt", text) for text in notes]
+    return Location(written[0], said, False, folder.name, *written[1:])
 
 
 class PartWriter:

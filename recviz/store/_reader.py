@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 from recviz._errors import Note
 from recviz._storage import Place, from_each
-from recviz.count._estimates import sampling_notes
+from recviz.count._estimates import sampling_notes, unseen_notes, with_estimates
 from recviz.count._schema import Json, from_json
 from recviz.count._summary import FeatureSummary, RankState, Summary, TableSummary, TableTotals
 from recviz.store import _folder, _logs, _states, _summary_file
@@ -46,6 +47,7 @@ class RankParts:
         self._folders = [part for part in parts if isinstance(part, Folder)]
         self._notes, self._last = notes, last or LastMerge()
         steps = {rank: part.manifest["steps"] for rank, part in self._parts.items()}
+        self.steps_by_rank = steps
         self._ranks = tuple(replace(rank, steps=steps.get(rank.rank, 0)) for rank in ranks)
         self._present = present = [self._ranks[rank] for rank in steps]
         self.steps = most = max(steps.values())
@@ -146,7 +148,7 @@ class RankParts:
         return Summary(
             *(self.steps, totals, tuple(self._tables[name] for name in wanted)),
             *(self._last.features, self._ranks),
-            (*self._notes, *self._timing_notes(), *self._rank_notes(totals)),
+            (*self._notes, *self._timing_notes(), *self._rank_notes(totals), *unseen_notes(totals)),
             tuple(dict.fromkeys(kind for m in manifests for kind in m.get("muted", ()))),
             max(filter(None, (manifest.get("time") for manifest in manifests)), default=None),
         )
@@ -178,6 +180,10 @@ class Stored:
         """With every table's rows."""
         return self._summary
 
+    def to_save(self) -> Summary:
+        """With as many rows as there are of the summary's step."""
+        return self._summary
+
 
 class _BySummaries(Stored):
     """A job as its ranks' summaries give it. Its rows are read when they are first asked for."""
@@ -198,6 +204,20 @@ class _BySummaries(Stored):
     def whole(self) -> Summary:
         return self._rows().summary()
 
+    def to_save(self) -> Summary:
+        if self._rows().steps_by_rank == self._summaries.steps_by_rank:
+            return self.whole()
+        summary = self._summaries.summary()
+        tables = [
+            with_estimates(replace(t, sample_level=t.row_stats.level)) for t in summary.tables
+        ]
+        text = (
+            "This was saved from a log that lacked the rows of its last steps. It has the hottest "
+            "rows and a sample of the others; the log has all, from an earlier step."
+        )
+        is_sampled = any(table.sample_level for table in tables)
+        return summary.with_tables(tables).with_notes(*[Note("log", text)] * is_sampled)
+
 
 @dataclass(frozen=True)
 class PathState:
@@ -213,7 +233,7 @@ def _status(ranks: Sequence[RankState], parts: Mapping[int, Json], alone: bool) 
     statuses = [rank.status for rank in ranks if rank.rank in parts or not alone]
     if "failed" in statuses:
         return "failed"
-    if statuses.count("running") > len(_states.quiet_ranks(ranks, parts)):
+    if _states.stepping_ranks(ranks, parts):
         return "live"
     return "finished" if set(statuses) == {"finished"} else "stalled"
 
@@ -232,6 +252,12 @@ def _job_with_rows(
         return RankParts(folders[0].parent, parts, ranks, notes)
 
 
+def _last_manifest(listed: Mapping[Place, list[str]], folder: Place) -> Json:
+    if not (names := _logs.summaries(listed[folder])):
+        return _folder.read_manifest(folder)
+    return _summary_file.read(folder / str(names[-1])).manifest
+
+
 class Reader:
     def __init__(self, path: Place) -> None:
         self._path = path
@@ -240,6 +266,7 @@ class Reader:
         # The last look and the last reading of rows, each with what it depends on.
         self._last: tuple[object, PathState] | None = None
         self._rows: tuple[object, Callable[[], RankParts]] | None = None
+        self._earlier: tuple[object, list[Note]] = {}, []
 
     def look(self) -> PathState:
         """The same object, for as long as nothing changes."""
@@ -261,7 +288,17 @@ class Reader:
         from_each(keep, [path for path in paths.values() if path not in self._summaries])
         return {folder: self._summaries[path] for folder, path in paths.items()}
 
+    def _about_earlier(self, folders: Mapping[Place, list[str]]) -> list[Note]:
+        if self._earlier[0] != folders:
+            self._earlier = folders, []
+            with suppress(OSError, ValueError, KeyError):  # This one must open all the same.
+                manifests = from_each(partial(_last_manifest, folders), list(folders))
+                latest = dict(zip(folders, manifests, strict=True))
+                self._earlier = folders, _states.earlier_failure(latest) if latest else []
+        return self._earlier[1]
+
     def _look(self, found: Location) -> PathState:
+        found = found._replace(notes=[*found.notes, *self._about_earlier(found.earlier)])
         listed = {
             f: listing for f, names in found.folders.items() if (listing := _logs.summaries(names))
         }

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from sys import exc_info
+from threading import get_ident
 from time import time
 from typing import Any
 
@@ -19,20 +21,26 @@ from recviz.model import Call, Source, Table, Unreadable, Unseen
 from recviz.model._adapters._base import observed_by
 from recviz.model._events import ModelEvents
 from recviz.model._steps import Backward, Begin, End, Event, Lookup, OptimizerStep, Steps
-from recviz.model._transfer import DONE, Transfer, follow
+from recviz.model._transfer import DONE, Transfer, follow, has_failed
 from recviz.model._weights import read_together
 from recviz.tracker._counts import ModelCounts, Setup, note_loss
 from recviz.tracker._history import Usage, next_checkpoint
 from recviz.tracker._initial_reader import InitialReader
 from recviz.tracker._initial_rows import InitialRows, KeptRows
 from recviz.tracker._jobs import Job, Jobs
-from recviz.tracker._owner import EVENT_BYTES, Closed, CopiedCall, Owner, Task
+from recviz.tracker._owner import DEVICE_FAILED, EVENT_BYTES, Closed, CopiedCall, Owner, Task
 from recviz.tracker._table import RowsRead, RowsToRead
 
 # Where drift is sampled, rows that have turned heavy get a start at least every this many steps.
 _ADOPT_EVERY = 128
 # How many steps the host may run ahead of an accelerator.
 _STEPS_AHEAD = 4
+
+
+def _identity(error: BaseException | None) -> object:
+    """Keeping the exception itself would keep its frames, and all their tensors."""
+    trace = error and error.__traceback__
+    return trace and (id(error), type(error), trace.tb_lasti)  # type: ignore[union-attr]
 
 
 class _HookState:
@@ -77,6 +85,8 @@ class Capture:
         self._has_parameters = any(each.requires_grad for each in model.parameters())
         # That of the latest pass.
         self.time = time()
+        # The exception that was being handled at attaching, or at the latest lookup of training.
+        self._handled = _identity(exc_info()[1])
         # The tables that a state dict is being loaded into, and the CUDA streams of lookups.
         self._loading: dict[Table, None] = {}
         self._streams: set[Any] = set()
@@ -119,6 +129,8 @@ class Capture:
         if self.is_closed or call.ids.is_meta:
             return
         attempt = self._attempt
+        if has_gradients and call.training:
+            self._handled = (error := exc_info()[1]) and _identity(error)
         if call.examples and source.variable_batch_trap:
             attempt.notes.add(
                 "model",
@@ -191,15 +203,22 @@ class Capture:
             weights = transfer.copy(call.weights.flatten())
         entrance.ids += len(ids)
         entrance.calls += 1
-        lookups = Lookups(layout, ids, lengths, strides, flags, weights, call.examples)
+        replica = self.events.replicas.get(get_ident(), 0)
+        lookups = Lookups(layout, ids, lengths, strides, flags, weights, call.examples, replica)
         return CopiedCall(lookups, transfer, nbytes)
 
     def lost(self, source: Source | None, error: Exception) -> None:
         if not (self.is_closed or isinstance(error, Closed)):
             tables = source.tables if source else ()
+            if has_failed(list(self._streams)):
+                error, tables = DEVICE_FAILED, tables or self.setup.found.tables
             note_loss(self._attempt.notes, tables, error)  # It warns now, and on this thread.
             self.owner.tell(lambda counts: counts.lose(tables, error))
             self.version += 1
+
+    def has_survived(self, error: BaseException | None) -> bool:
+        """Whether training has run in this exception's handler, as a retry does."""
+        return _identity(error) == self._handled
 
     def forked(self) -> None:
         self.is_closed = self.jobs.is_closed = True
@@ -327,6 +346,8 @@ class Capture:
     def or_trouble(self, table: Table, values: Any) -> tuple[np.ndarray | None, str]:
         """From `read_together`: the values, or why there are none for now."""
         lost = f"Drift of {table.name!r} is not measured"
+        if isinstance(values, RuntimeError) and has_failed(list(self._streams)):
+            return None, "The device has failed, so rows have no drift since the last checkpoint."
         if isinstance(values, Unreadable):
             return None, f"{lost} now: {values}."
         if isinstance(values, Exception):
@@ -335,7 +356,9 @@ class Capture:
         return values, ""
 
     def raw_ids(self, table: Table, rows: np.ndarray, transfer: Transfer) -> np.ndarray | None:
-        return transfer.start(table.remapping.read(rows)) if table.is_remapped else None  # type: ignore[union-attr]
+        if table.remapping is None or not table.is_remapped or has_failed(list(self._streams)):
+            return None
+        return transfer.start(table.remapping.read(rows))
 
     def new_transfer(self) -> Transfer:
         """For reads that come after the lookups so far, on whichever stream those ran."""

@@ -14,7 +14,7 @@ import torch
 
 from recviz._errors import Note, Notes
 from recviz._threads import Future
-from recviz.count._estimates import with_estimates
+from recviz.count._estimates import unseen_notes, with_estimates
 from recviz.count._records import RowStats, find
 from recviz.count._samplers import least
 from recviz.count._summary import Summary, TableSummary, find_row
@@ -73,8 +73,8 @@ class _Moment:
             summaries = [
                 counts.of(t).summary(r, counts.steps, in_passing) for t, r in found.items()
             ]
-            troubles = (Note("no_drift", read.trouble) for read in found.values() if read.trouble)
-            notes = (*capture.notes, *troubles)
+            troubles = dict.fromkeys(read.trouble for read in found.values() if read.trouble)
+            notes = (*capture.notes, *(Note("no_drift", text) for text in troubles))
             return then(counts.summary(summaries, notes, capture.time), counts)
 
         found, transfer = capture.read(self.ask(choose).result())
@@ -128,6 +128,9 @@ class _Moment:
         table = tracked.table
         stats, began_broken = self.measured(table, self.named(table, stats))
         whole = self.ask(lambda _: tracked.with_all_rows(summary, stats, began_broken)).result()
+        if not (whole.has_ids or whole.moved_unseen):
+            checked, _ = self.measured(table, self.ask(lambda _: tracked.to_check()).result())
+            whole = replace(whole, moved_unseen=bool((checked.drift > 0).any()))
         if table.stored_rows is None or self.capture.setup.ranks == 1:
             return whole
         others = self.ask(lambda _: tracked.for_other_ranks(stats)).result()
@@ -265,6 +268,8 @@ class LiveRun:
 
     def _for_users(self, part: Summary) -> Summary:
         summary, failure = summary_alone(part, self._ranks), self.log_failure
+        if self._ranks == 1:
+            summary = summary.with_notes(*unseen_notes(summary.tables))
         return (
             replace(summary, notes=(Note("log", failure), *summary.notes)) if failure else summary
         )

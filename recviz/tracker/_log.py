@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
-import re
-import signal
-import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from math import ceil, log2
 from pathlib import Path
@@ -18,75 +13,16 @@ from time import monotonic, time
 import torch
 
 from recviz._errors import warn
-from recviz._names import clipped
 from recviz._storage import Place
 from recviz._threads import Future, Repeater
 from recviz.count._summary import Summary
 from recviz.model import world
 from recviz.store import _logs
-from recviz.store._states import SIGNALS
+from recviz.tracker import _endings
 from recviz.tracker._capture import Capture
 from recviz.tracker._jobs import Job
 from recviz.tracker._live import LiveRun, LogEntry
 from recviz.tracker._owner import Closed, DeviceStuck
-
-# For each signal that is watched, the descriptor that the stack is written to.
-_descriptors: dict[str, int] = {}
-
-
-def cause_of(error: BaseException | None) -> str | None:
-    """None if it is a way of ending well."""
-    if error is None or isinstance(error, (StopIteration, GeneratorExit)):
-        return None
-    if isinstance(error, SystemExit) and not error.code:
-        return None
-    text = ""
-    with suppress(Exception):
-        text = " ".join(str(error).split())
-    return clipped(f"{type(error).__name__}: {text}".removesuffix(": "), 300)
-
-
-def uncaught() -> BaseException | None:
-    """What ended the script, if Python is exiting. At a prompt, life goes on after an error."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-def watch_signals() -> None:
-    """Have those that would kill this process leave a trace first. Only Linux says which would.
-
-    faulthandler's handler is in C and passes the signal on. So the process dies as promptly as
-    before, even inside a collective, and Python still says that the signal has no handler.
-    """
-    with suppress(OSError, RuntimeError, ValueError):
-        masks = re.findall(r"Sig(?:Ign|Cgt):\s*(\w+)", Path("/proc/self/status").read_text())
-        for name in SIGNALS if masks and os.getpid() != 1 else ():
-            number = getattr(signal, name)
-            if name not in _descriptors and not any(int(m, 16) >> number - 1 & 1 for m in masks):
-                _descriptors[name] = os.open(os.devnull, os.O_WRONLY)
-                faulthandler.register(number, _descriptors[name], all_threads=False, chain=True)
-
-
-def trace_signals_to(folder: Path | None) -> None:
-    """The handlers stay, since taking one away would undo whatever the user has set since."""
-    for name, descriptor in _descriptors.items():
-        with (
-            suppress(OSError),
-            open(folder / f"{name}.txt" if folder else os.devnull, "wb") as file,
-        ):
-            os.dup2(file.fileno(), descriptor, inheritable=False)
-
-
-def stop_tracing_to(folder: Path) -> None:
-    for name, descriptor in _descriptors.items():
-        with suppress(OSError):
-            if os.path.samestat((path := folder / f"{name}.txt").stat(), os.fstat(descriptor)):
-                trace_signals_to(None)
-            path.unlink()
-
-
-if hasattr(os, "register_at_fork"):  # A pool ends its workers with SIGTERM.
-    os.register_at_fork(after_in_child=lambda: trace_signals_to(None))
-
 
 # Seconds between summaries, at the least, and for each so many tables. It is the same on all ranks.
 _GAP, _TABLES = 2.0, 20
@@ -139,10 +75,16 @@ class LogWriter:
         self._patience = _DOUBT
         self._last: tuple[Summary, float] | None = None
         self._closed: Future[None] = Future()
+        _endings.watch_exit()
         if isinstance(directory, Path):
-            watch_signals()
+            _endings.watch_signals()
         self._thread = Repeater("log", self._turn)
         self._thread.wake()
+
+    @property
+    def folder(self) -> Place | None:
+        """This rank's, once it has begun to write."""
+        return self._part.folder if isinstance(self._part, _logs.PartWriter) else None
 
     def _turn(self) -> float | None:
         if self._last is not None:
@@ -202,7 +144,7 @@ class LogWriter:
             if entry is not None and entry.with_rows is not None:
                 part.write_rows(entry.with_rows(), progress)
                 if not has_rows and isinstance(part.folder, Path):
-                    trace_signals_to(part.folder)
+                    _endings.trace_signals_to(part.folder)
                 self._rows_due = (now := monotonic()) + min(_REST * (now - start), _LONGEST_REST)
             elif not has_rows:  # Its folder was deleted, and cannot be read without them.
                 self._rows_due, self._version = start, None
@@ -234,8 +176,8 @@ class LogWriter:
     def _write_last(self, part: Summary, ended: float) -> None:
         self._progress.update(reached=part.steps, stepped=part.time or ended, paused=False)
         self._write(LogEntry(part, lambda: part), ended=ended)
-        if isinstance(self._part, _logs.PartWriter) and isinstance(self._part.folder, Path):
-            stop_tracing_to(self._part.folder)
+        if isinstance(self.folder, Path):
+            _endings.stop_tracing_to(self.folder)
         self._thread.stop()
         self._closed.set()
 
@@ -248,7 +190,8 @@ class LogWriter:
             return True
         if self._last is None:
             part = self._live.part()
-            if cause := cause_of(error):
+            if cause := _endings.cause_of(error):
+                self._progress["in_collective"] = _endings.is_from_collective(error)
                 part = replace(part, ranks=(replace(part.ranks[0], status="failed", cause=cause),))
             self._last = part, time()
         self._thread.wake()
@@ -262,4 +205,6 @@ class LogWriter:
                 return False
         if self._live.log_failure:
             warn(self._live.log_failure)
+        if isinstance(self.folder, Path):
+            _endings.trace_status_to(self.folder, is_exiting)
         return True

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from recviz._threads import Future, Repeater
 from recviz.count._batches import Lookups, Outcome
+from recviz.model import Unseen
 from recviz.model._steps import Event, Steps
 from recviz.model._transfer import Transfer
 from recviz.tracker._counts import ModelCounts
@@ -33,6 +34,8 @@ _POLL, _LONGEST_POLL = 0.0005, 0.05
 _DEVICE_PATIENCE = 15.0
 # Seconds that closing waits for the task under way, which holds on to the counts.
 _LAST_TASK = 2.0
+
+DEVICE_FAILED = Unseen("the device failed before the last of them reached the host")
 
 
 class Closed(RuntimeError):
@@ -59,6 +62,8 @@ class Task(NamedTuple):
     work: Callable[[ModelCounts], None]
     transfer: Transfer
     nbytes: int = 0
+    # What is done instead if the transfer is lost.
+    give_up: Callable[[], None] = lambda: None
 
 
 class Answer(Future[_Result]):
@@ -140,7 +145,8 @@ class Owner:
                 self.catch_up()
                 work(self.counts.at(steps))
             else:
-                self.when_ready(Task(lambda counts: work(counts.at(steps)), after, nbytes))
+                fail = partial(answer.set, error=DeviceStuck())
+                self.when_ready(Task(lambda counts: work(counts.at(steps)), after, nbytes, fail))
 
         self.put(arrive, nbytes)
         self._thread.wake()
@@ -196,6 +202,8 @@ class Owner:
         def counted(counts: ModelCounts) -> ModelCounts | None:
             if not waiting:
                 return None
+            for item, _ in waiting:
+                item.transfer.is_done()  # It is, but it may be lost.
             _do(counts := deepcopy(counts), waiting)
             return counts.at(steps)
 
@@ -235,14 +243,10 @@ class Owner:
     def catch_up(self) -> None:
         """Count and do all that is ready and has arrived."""
         arrived = []
-        try:
-            while self._ready and self._ready[0][0].transfer.is_done():
-                arrived.append(self._ready.popleft())
-        except RuntimeError:  # The device has failed, and there is no point in waiting for it.
-            self._stuck_since = -float("inf")
-        else:
-            since = float("inf") if arrived else self._stuck_since
-            self._stuck_since = min(since, time.monotonic()) if self._ready else float("inf")
+        while self._ready and self._ready[0][0].transfer.is_done():
+            arrived.append(self._ready.popleft())
+        since = float("inf") if arrived else self._stuck_since
+        self._stuck_since = min(since, time.monotonic()) if self._ready else float("inf")
         self.is_busy = any(isinstance(item, Task) for item, _ in arrived)
         _do(self.counts, arrived)
         self.is_busy = False
@@ -250,12 +254,16 @@ class Owner:
 
 def _do(counts: ModelCounts, items: Iterable[tuple[CopiedCall | Task, Any]]) -> None:
     """Consecutive calls are counted together."""
-    for is_call, run in groupby(items, lambda pair: isinstance(pair[0], CopiedCall)):
+    runs = groupby(items, lambda pair: (isinstance(pair[0], CopiedCall), pair[0].transfer.is_lost))
+    for (is_call, is_lost), run in runs:
         some, outcomes = zip(*run, strict=True)
-        if is_call:
+        if is_call and is_lost:
+            sources = dict.fromkeys(call.lookups.layout.source for call in some)
+            counts.lose([table for source in sources for table in source.tables], DEVICE_FAILED)
+        elif is_call:
             counts.count([call.lookups for call in some], outcomes)
         for task in () if is_call else some:
             try:
-                task.work(counts)
+                task.give_up() if is_lost else task.work(counts)
             except Exception as error:
                 counts.lose((), error)

@@ -44,6 +44,9 @@ from recviz.tracker._history import History, Measurement, Movement, Usage
 from recviz.tracker._initial_rows import InitialRows, KeptRows
 from recviz.tracker._plan import TablePlan
 
+# How many rows a snapshot compares, of a table that has had no id.
+_CHECKED_ROWS = 1 << 16
+
 
 class RowsToRead(NamedTuple):
     """A bounded set of local `rows`, sorted, and those of them that are heavy, hottest first."""
@@ -142,7 +145,8 @@ class TrackedTable:
             self._pairs.add(*remapping.add(raw_ids, rows))
 
     def totals(self) -> TableTotals:
-        return TableTotals(**self._totals())
+        totals = TableTotals(**self._totals())
+        return totals if totals.has_ids else replace(totals, moved_unseen=self.has_moved)
 
     def _totals(self) -> dict[str, Any]:
         table, counts = self.table, self.counts
@@ -295,6 +299,8 @@ class TrackedTable:
         """One that is made `in_passing`, as training runs, will soon be followed by another."""
         counts, totals, (rows, heavy) = self.counts, self.totals(), read.choice[:2]
         every, now = self._measure(read, steps)
+        if not totals.has_ids and (every.drift > 0).any():
+            totals = replace(totals, moved_unseen=True)
         followed = self._followed(read.choice)[: len(rows) if steps else 0]
         # Rows that were read to see if they move without lookups would only be noise.
         listed = in_sample(rows, every.level)
@@ -335,6 +341,11 @@ class TrackedTable:
             health=health,
             spectrum=spectrum,
         )
+
+    def to_check(self) -> RowStats:
+        """Evenly spaced rows of those with an initial value, to see whether any has moved."""
+        rows = self.initial.rows()
+        return self.counts.stats(rows[:: len(rows) // _CHECKED_ROWS + 1].copy())
 
     def for_other_ranks(self, stats: RowStats) -> RowStats:
         """Those of the rows that are stored here, and that only other ranks may have looked up."""

@@ -150,7 +150,7 @@ class Tracker:
             atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
-        from recviz.tracker._log import uncaught
+        from recviz.tracker._endings import uncaught
 
         self._end(uncaught(), is_exiting=True)
 
@@ -211,9 +211,11 @@ class Tracker:
     def detach(self) -> None:
         """Remove every hook and let go of the model. What was recorded stays readable.
 
-        If an exception is under way, as at the end of a `with` block, the log says "failed".
+        If an exception is under way, as in a `finally` block, the log says "failed", unless
+        training has run since it was caught.
         """
-        self._end(sys.exc_info()[1])
+        error, capture = sys.exc_info()[1], self._capture
+        self._end(None if capture and capture.has_survived(error) else error)
 
     def _end(self, error: BaseException | None, is_exiting: bool = False) -> None:
         """If this is interrupted, the next call does the rest."""
@@ -230,8 +232,8 @@ class Tracker:
     def __enter__(self) -> Tracker:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.detach()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._end(error)
 
     def __repr__(self) -> str:
         with _importing:

@@ -104,6 +104,12 @@ def has_embeddings(value: object) -> bool:
     return bool(found.tables or found.unsupported)
 
 
+def trainable_modules(model: nn.Module) -> set[nn.Module]:
+    """Those that hold its tables, if any of the tables can learn."""
+    found = _survey(model)
+    return set(found.modules.values()) if any(t.is_trainable for t in found.tables) else set()
+
+
 def _leave_out(found: ModelTables, skip: Iterable[str]) -> None:
     """Drop the tables and modules that have one of `skip` as a dotted part of their name."""
     names = {name: t for t in found.tables for name in (t.name, *t.aliases)}

@@ -20,7 +20,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbedd
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
-from torchrec.distributed.train_pipeline.runtime_forwards import EmbeddingPipelinedForward
+from torchrec.distributed.train_pipeline.train_pipelines import EmbeddingPipelinedForward
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from recviz.model._adapters._base import Call, ModelTables, Route, Table, Unseen, Unsupported

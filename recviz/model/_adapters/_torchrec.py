@@ -37,10 +37,8 @@ from recviz.model._walk import Place
 _SHAPE_ERROR = "does not support one, and fails with an error about shapes"
 _PLAIN = (plain.EmbeddingBagCollection, plain.EmbeddingCollection)
 _FUSED = (fused.FusedEmbeddingBagCollection, fused.FusedEmbeddingCollection)
-_REMAPPING = (
-    quantized.QuantManagedCollisionEmbeddingBagCollection,
-    quantized.QuantManagedCollisionEmbeddingCollection,
-)
+# TorchRec 1.2 has only one of the two.
+_REMAPPING = tuple(kind for name, kind in vars(quantized).items() if "QuantManaged" in name)
 _QUANTIZED = (
     quantized.EmbeddingBagCollection,
     quantized.EmbeddingCollection,
