@@ -11,6 +11,8 @@ from functools import lru_cache
 from recviz._errors import UnknownName
 
 _MOST_LISTED = 8
+# Control characters, those that turn the direction of text, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def suffixes(name: str) -> list[str]:
@@ -28,6 +30,11 @@ def listing(names: Iterable[str]) -> str:
 
 def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def printable(text: str) -> str:
+    """With escapes for what a terminal would act on or cannot encode, such as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def unknown_table(name: object, known: Iterable[str]) -> UnknownName:
@@ -79,6 +86,7 @@ def moment(when: float | None = None) -> str:
     return time.strftime("%Y-%m-%d at %H:%M:%S %Z", time.localtime(when))
 
 
+_MOST_BYTES = 1e15
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -88,7 +96,11 @@ def parse_bytes(size: str | int | float, argument: str) -> int:
     if match is None:
         raise ValueError(f'{argument}={size!r} is not a size. Give bytes, or text such as "500MB".')
     number, unit, binary = match.groups("")
-    return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit])
+    if (nbytes := float(number) * (1024 if binary else 1000) ** _UNITS[unit]) > _MOST_BYTES:
+        raise ValueError(
+            f'{argument}={clipped(repr(size), 40)} is too large. Give "1000TB" or less.'
+        )
+    return int(nbytes)
 
 
 def format_bytes(size: float) -> str:

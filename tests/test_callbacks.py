@@ -7,6 +7,10 @@ import lightning
 import pytest
 import torch
 import transformers
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen as Tables,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
@@ -78,7 +82,7 @@ def fit(folder, epochs, *callbacks, model=None, **options):
 
 
 def assert_follows(run, first, last):
-    assert run.rows("item").filter(eval_count=0)["last_step"].max() == 7
+    assert run.rows("item")["last_step"].max() == 7 and run.steps == 8
     lines = run.rows("item")
     counted = {row: count for row, count in lines.select("row", "count").rows() if count}
     assert counted == Counter(IDS.flatten().tolist())
@@ -114,6 +118,44 @@ def test_a_failure_is_logged_and_a_wrong_option_stops_nothing(tmp_path):
         recviz.callbacks.Lightning(lables={})
 
 
+class Fused(lightning.LightningModule):
+    def __init__(self, is_automatic):
+        super().__init__()
+        self.automatic_optimization = is_automatic
+        self.tables = Tables([(100, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)])
+
+    def training_step(self, ids):
+        loss = self.tables(ids.flatten(), torch.arange(ids.numel() + 1)).square().mean()
+        return loss if self.automatic_optimization else self.manual_backward(loss)
+
+    def configure_optimizers(self):
+        return None
+
+
+class ByHand(Lit):
+    """It accumulates two batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, ids, index):
+        self.manual_backward(self.item(ids).pow(2).mean())
+        if index % 2:
+            self.optimizers().step(), self.optimizers().zero_grad()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::recviz.RecvizWarning")
+@pytest.mark.parametrize(
+    ("make", "steps"), [(lambda: Fused(True), 16), (lambda: Fused(False), 16), (ByHand, 8)]
+)
+def test_lightning_with_only_fused_optimizers_or_its_own_accumulation(make, steps):
+    callback, quiet = recviz.callbacks.Lightning(), dict(logger=False, enable_checkpointing=False)
+    trainer = lightning.Trainer(callbacks=[callback], max_epochs=1, accelerator="cpu", **quiet)
+    trainer.fit(make(), torch.utils.data.DataLoader(IDS, 4))
+    assert callback.tracker.snapshot().steps == steps
+
+
 class Plain(nn.Module):
     def __init__(self):
         super().__init__()
@@ -138,6 +180,28 @@ def train(folder, epochs, *callbacks, **options):
         **options
     )
     return model.item.weight.detach()
+
+
+def test_a_logger_that_counts_its_calls_gets_no_more_of_them(tmp_path):
+    class Counting(transformers.integrations.DVCLiveCallback):
+        """DVCLive takes each call for its next step."""
+
+        def __init__(self):
+            self.calls, self._initialized = [], True
+
+        def on_log(self, args, state, control, logs=None, **given):
+            self.calls.append(logs)
+
+        def on_train_end(self, *args, **given):
+            pass
+
+        on_save = on_train_end
+
+    alone, beside = Counting(), Counting()
+    train(tmp_path / "a", 1, alone)
+    train(tmp_path / "b", 1, recviz.callbacks.HuggingFace(), beside)
+    assert [logs["recviz/item/lookups"] for logs in beside.calls] == [128, 256, 256]
+    assert [logs.get("loss") for logs in beside.calls] == [logs.get("loss") for logs in alone.calls]
 
 
 def test_hugging_face_follows_steps_and_resumes(tmp_path, capsys):

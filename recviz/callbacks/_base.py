@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from recviz._errors import warn
-from recviz._names import clipped
+from recviz._names import clipped, printable
 from recviz.model import world
 from recviz.tracker._tracker import Tracker, track
 
@@ -49,8 +49,9 @@ class Tracking:
             self.tracker.show()
 
     def _step(self) -> None:
-        if self.tracker is not None and self._is_attached:
-            self.tracker.step()
+        """A validation that follows is part of the step."""
+        if self.tracker is not None and (capture := self.tracker._live.capture) is not None:
+            capture.events.end_training_step()
 
     def _metrics(self) -> dict[str, float]:
         found = {} if self.tracker is None else self.tracker.metrics()
@@ -69,7 +70,7 @@ class Tracking:
 
             found = shown(self.tracker._live.summary_now())
             for finding in [each for each in found if each.severity != "info"][:_MOST_SAID]:
-                warn(f"recviz: {clipped(finding.message, 600)}")
+                warn(f"recviz: {printable(clipped(finding.message, 600))}")
 
     def __getstate__(self) -> dict[str, Any]:
         """A trainer that spawns its ranks sends them a copy, which attaches there."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from typing import Any
 
 from recviz.callbacks._base import Tracking
@@ -37,17 +38,20 @@ class HuggingFace(Tracking, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._attach(given["model"], state.global_step)
-        self._loggers = _loggers()
+        self._loggers = _loggers() if state.is_world_process_zero else []
+        for logger in self._loggers:
+            logger.on_log = partial(self._log_with_metrics, logger)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._step()
 
-    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """The loggers have been called already, so they are called again, with these alone."""
-        if "loss" in given["logs"] or "train_loss" in given["logs"]:
-            metrics = self._metrics() if state.is_world_process_zero and self._loggers else {}
-            for logger in self._loggers if metrics else ():
-                logger.on_log(args, state, control, **{**given, "logs": dict(metrics)})
+    def _log_with_metrics(self, logger: Any, *context: Any, logs: Any, **given: Any) -> Any:
+        """In one call with the trainer's own figures, since some loggers count their calls."""
+        if self._is_attached and ("loss" in logs or "train_loss" in logs):
+            logs = logs | self._metrics()
+        return type(logger).on_log(logger, *context, logs=logs, **given)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        for logger in self._loggers:
+            vars(logger).pop("on_log", None)
         self._finish()

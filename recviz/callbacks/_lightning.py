@@ -32,8 +32,8 @@ class Lightning(Tracking, *_bases()):  # type: ignore[misc]
         self._attach(trainer.strategy.model or module, trainer.global_step)
         self._global_step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if trainer.global_step != self._global_step:
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+        if trainer.global_step != self._global_step or _is_a_step_by_itself(trainer, module):
             self._global_step = trainer.global_step
             self._step()
             every = trainer.log_every_n_steps
@@ -51,6 +51,13 @@ class Lightning(Tracking, *_bases()):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._detach(exception)
+
+
+def _is_a_step_by_itself(trainer: Any, module: Any) -> bool:
+    """Fused tables learn in backward, so `global_step` may stay 0. No gradient then waits."""
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    gradients = (getattr(each, "grad", None) for group in groups for each in group["params"])
+    return not module.automatic_optimization and all(each is None for each in gradients)
 
 
 def _logged_step(trainer: Any) -> int:
