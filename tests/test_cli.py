@@ -38,10 +38,12 @@ for step in range(6):
     (model.loss(ids) if "parts" in sys.argv else model(ids)).backward()
     optimizer.step()
 weight = next(model.parameters()).sum().item()
-print(__name__, sys.argv, torch.get_num_threads(), weight, flush=True)
+print(__name__, __file__, sys.argv, torch.get_num_threads(), weight, flush=True)
 if "RANK" in os.environ:
     del model
     torch.distributed.destroy_process_group()
+if "script" in sys.argv:
+    print(torch.jit.script(model.item)(torch.tensor([1])))
 if "wait" in sys.argv:
     time.sleep(100)
 if "raise" in sys.argv:
@@ -100,7 +102,7 @@ def assert_counted(run, ranks=1):
 
 
 def test_a_script_runs_as_it_would_have_and_is_tracked_from_its_first_call(folder):
-    words = ["code/train.py", "--help", "--log-dir", "a b", "exit"]
+    words = ["code/train.py", "--help", "--log-dir", "a b", "script", "exit"]
     plain, tracked = process(sys.executable, *words), process(*COMMAND, "run", *words)
     assert (tracked.returncode, tracked.stdout) == (plain.returncode, plain.stdout)
     assert plain.returncode == 3
@@ -157,6 +159,86 @@ def test_loose_tables_are_one_model_and_no_model_is_said(folder):
     (folder / "none.py").write_text("import sys; print('torch' in sys.modules)")
     done = process(*COMMAND, "run", "none.py")
     assert (done.returncode, done.stdout) == (0, "False\n") and "nothing was tracked" in done.stderr
+
+
+MODELS = """
+import copy, gc, torch, weakref
+class Real(torch.nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.item = torch.nn.Embedding(rows, 2)
+    def forward(self, ids):
+        return self.item(ids).square().mean()
+class Tiny(Real): pass
+class Served(Real): pass
+def train(steps, *models):
+    optimizer = torch.optim.SGD([p for model in models for p in model.parameters()], 0.1)
+    for _ in range(steps):
+        sum(model(torch.tensor([1])) for model in models).backward()
+        optimizer.step()
+def backend(graph, inputs):
+    print("compiled", "embedding" in graph.code)
+    return graph
+train(1, Tiny(10))
+template, folds = Real(20), []
+for steps in (2, 3):
+    model = copy.deepcopy(template)
+    train(steps, model)
+    folds.append(weakref.ref(model.item))
+gc.collect()
+print("the first fold is freed", folds[0]() is None)
+user, item = Real(30), Real(40)
+train(4, user, item)
+train(5, torch.compile(last := Real(50), backend=backend, fullgraph=True))
+Served(60).eval()(torch.tensor([1]))
+last(torch.tensor([50]))
+"""
+
+
+def test_each_model_that_trains_is_tracked_and_named(folder):
+    (folder / "models.py").write_text(MODELS)
+    words = "--log-dir", "log", "--skip", "nope", "models.py"
+    plain, done = process(sys.executable, "models.py"), process(*COMMAND, "run", *words)
+    assert (done.returncode, done.stdout) == (1, plain.stdout) and "freed True" in plain.stdout
+    assert "compiled True" in plain.stdout and "_finder" not in done.stderr
+    runs = [recviz.load(attempt) for attempt in (folder / "log").iterdir()]
+    found = sorted((run.tables()["rows"][0], run.steps) for run in runs)
+    assert found == [(10, 1), (20, 2), (20, 3), (30, 4), (40, 4), (50, 6)]
+    assert "This Real is model 6" in str(recviz.load("log").notes)
+    for said in ("model 1, Tiny, is in", "did not track Served", "--skip nope leaves nothing out"):
+        assert said in done.stderr
+
+
+def test_names_and_labels_cannot_steer_a_terminal(folder, command):
+    model = nn.ModuleDict({"a\x1b[2J\n": nn.Embedding(2000, 2)})
+    (name,), ids = model, torch.cat([torch.arange(2000), torch.zeros(9000, dtype=torch.long)])
+    with recviz.track(model, labels={name: ["\x1b]0;title\x07\u202e"]}) as tracker:
+        for _ in range(20):
+            model[name](ids)
+    tracker.snapshot().save("run")
+    torch.save(model.state_dict(), "a.pt")
+    texts = [command(*words.split())[1] for words in ("report run", "diff a.pt a.pt")]
+    texts += [repr(tracker), repr(tracker.snapshot().prune_plan(0.5))]
+    assert all("a\\x1b[2J\\n" in text and text.replace("\n", "").isprintable() for text in texts)
+    assert "title" in texts[0] and command("report", "\x1b[2J")[2][:-1].isprintable()
+
+
+def test_file_names_need_not_be_utf_8(folder, command):
+    odd = os.fsdecode(b"caf\xe9")
+    (folder / f"{odd}.py").write_text(SCRIPT.replace("print(", "(").replace(", flush=True", ""))
+    (folder / "beside.py").write_text(BESIDE)
+    (folder / f"{odd}.csv").write_text("a\n1\n1\n")
+    torch.save({"item.weight": torch.zeros(3, 4)}, "a.pt")
+    os.rename("a.pt", f"{odd}.pt")
+    assert "6 steps, 2 tables" in process(*COMMAND, "run", f"{odd}.py").stderr
+    for line in (
+        f"report runs/recviz/{odd} --html {odd}.html",
+        f"diff {odd}.pt {odd}.pt --html {odd}.html",
+    ):
+        done = process(*COMMAND, *line.split())
+        assert done.returncode == 0 and "1 table" in done.stdout.replace("2 t", "1 t"), done.stderr
+    status, _, said = command("profile", f"{odd}.csv", "--features", "a")
+    assert status == 2 and "not UTF-8. Rename it" in said
 
 
 def test_help_imports_nothing_heavy():
@@ -228,6 +310,9 @@ def test_profile_and_diff_call_those_functions(folder, command):
         ("run nothing.py", "There is no script nothing.py"),
         ("run python code/train.py", "Give the script itself"),
         ("run --memory lots code/train.py", "--memory 'lots' is not a size"),
+        ("run --memory 1e999 code/train.py", "too large"),
+        (f"diff a b --memory {10**400}", "too large"),
+        (f"profile log.csv --features a --batch-size {10**30}", "from 1 to"),
         ("run --log-dir log.csv code/train.py", "Give --log-dir a folder"),
         ("profile log.csv --features c", "Its columns are 'a', 'b'"),
         ("profile log.csv --features a --separator ;", "Give --separator ','"),

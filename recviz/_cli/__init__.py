@@ -13,11 +13,12 @@ from typing import NoReturn
 
 import recviz
 from recviz._cli import _commands
+from recviz._names import printable
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See {self.prog} --help.\n")
+        self.exit(2, f"{self.prog}: {printable(message).rstrip('.')}. See {self.prog} --help.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "Track a training script that was not changed.")
     run.epilog = "On several ranks: torchrun ... -m recviz run train.py ARGS"
     run.add_argument("--log-dir", metavar="DIR", help="a path or URL; by default runs/recviz/NAME")
-    run.add_argument("--model", metavar="CLASS", help="track the first model of this class")
+    run.add_argument("--model", metavar="CLASS", help="track only models of this class")
     run.add_argument(
         "--skip", metavar="NAME", action="append", default=[], help="leave a table out"
     )
@@ -96,7 +97,7 @@ def _in_flags(message: str, options: argparse.Namespace) -> str:
         flag = f"--{name.replace('_', '-')}"
         message = re.sub(rf"`{name}`|\b{name}=True", flag, message)
         message = re.sub(rf"\b{name}=", f"{flag} ", message)
-    return " ".join(message.split())
+    return printable(" ".join(message.split()))
 
 
 @contextmanager

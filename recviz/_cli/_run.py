@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import gc
 import os
 import runpy
@@ -9,16 +10,18 @@ import shlex
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import recviz
-from recviz._names import kinds_named, parse_bytes
-from recviz._storage import place
+from recviz._errors import UnknownName
+from recviz._names import kinds_named, parse_bytes, printable
+from recviz._storage import Place, place
 
 # Seconds for which the first rank waits for the others' last writes, to report on the whole job.
 _PATIENCE = 15.0
@@ -26,7 +29,7 @@ _PATIENCE = 15.0
 
 def _say(text: str) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
-        print(text, file=sys.stderr, flush=True)
+        print(*map(printable, text.split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 class _AfterImport:
@@ -60,7 +63,12 @@ class Launch:
         """Raises if anything is wrong that can be known before the script starts."""
         self._words = words = options.script[options.script[:1] == ["--"] :]
         self._options = options
-        self._tracker: recviz.Tracker | None = None
+        self._finder: Any = None
+        # The class of every model so far. The attached ones' trackers, and the others' attempts in
+        # the log, go by their numbers among those, from 1.
+        self._kinds: list[str] = []
+        self._trackers: dict[Any, tuple[int, recviz.Tracker]] = {}
+        self._attempts: dict[int, Place] = {}
         if not words:
             raise ValueError("Give a script, as in: recviz run train.py --epochs 3")
         if words[0] in ("python", "python3", "torchrun"):
@@ -82,24 +90,52 @@ class Launch:
         kinds_named(options.mute)
 
     def _watch(self) -> None:
-        from recviz.model._first_call import on_first_call
+        try:
+            from recviz.model._finder import ModelFinder
+        except ImportError as error:
+            _say(f"recviz: the script goes on untracked. {error}")
+            self._finder = False
+            return
+        options = self._options
+        self._finder = ModelFinder(options.model, options.functional, self._attach, self._detach)
 
-        on_first_call(self._options.model, self._options.functional, self._attach)
+    def _skipped_in(self, model: Any) -> Iterator[str]:
+        from recviz.model import discover
 
-    def _attach(self, model: Any, others: list[str]) -> None:
+        for name in self._options.skip:
+            try:
+                discover(model, [name], self._options.functional, may_skip_all=True)
+                yield name
+            except UnknownName as error:
+                _say(f"recviz: --skip {name} leaves nothing out. {error}")
+
+    def _attach(self, model: Any) -> None:
         from recviz.model import unwrap
 
-        given = {
-            name: getattr(self._options, name) for name in ("skip", "memory", "functional", "mute")
-        }
+        kind = type(unwrap(model)).__name__
+        given = {name: getattr(self._options, name) for name in ("memory", "functional", "mute")}
         try:
-            self._tracker = recviz.track(model, log_dir=str(self._log), **given)
+            skip = list(self._skipped_in(model))
+            tracker = recviz.track(model, skip=skip, log_dir=str(self._log), **given)
         except Exception as error:
-            _say(f"recviz: the script goes on untracked. {error}")
+            _say(f"recviz: {kind} is not tracked. {error}")
             return
-        _say(f"recviz: tracking {type(unwrap(model)).__name__}. The log is in {self._log}")
-        if others:
-            _say(f"recviz: not tracking {', '.join(others)}. To choose, give --model CLASS.")
+        self._kinds.append(kind)
+        if (number := len(self._kinds)) > 1:
+            text = f"This {kind} is model {number} of those that the script trained."
+            tracker._live.attached().notes.add("model", text, quiet=True)
+            _say(f"recviz: tracking another model, {kind}, as the log's next attempt.")
+        else:
+            _say(f"recviz: tracking {kind}. The log is in {self._log}")
+        self._trackers[model] = number, tracker
+
+    def _detach(self, model: Any, error: BaseException | None = None) -> None:
+        if model in self._trackers:
+            number, tracker = self._trackers.pop(model)
+            log = tracker._writer
+            tracker._end(error)
+            if log is not None and log.folder is not None:
+                self._attempts[number] = log.folder.parent
 
     def run(self) -> None:
         sys.argv, process = list(self._words), os.getpid()
@@ -111,7 +147,7 @@ class Launch:
             if self._options.is_module:
                 runpy.run_module(self._words[0], run_name="__main__", alter_sys=True)
             else:
-                runpy.run_path(self._words[0], run_name="__main__")
+                _run_as_main(self._words[0])
         except BaseException as error:
             if os.getpid() == process:
                 self._end(error)
@@ -123,11 +159,19 @@ class Launch:
         """A fault here must not change the script's exit status."""
         with suppress(Exception):
             sys.stdout.flush()
-            if self._tracker is not None:
-                self._tracker._end(error)
+            finder, ends_well = self._finder, not getattr(error, "code", error)
+            while self._trackers:
+                self._detach(next(iter(self._trackers)), error)
+            if finder and finder.left_out:
+                _say(
+                    f"recviz: did not track {', '.join(finder.left_out)}. After the first model, "
+                    "up to 99 more are tracked, if they train. To choose, give --model CLASS."
+                )
+            if self._kinds:
+                finder.forget()
                 gc.collect()  # A model that outlives its process group can abort Python's exit.
-                self._report(wait=not getattr(error, "code", error))
-            elif not getattr(error, "code", error):
+                self._report(wait=ends_well)
+            elif ends_well and (finder is None or (finder and not finder.found)):
                 wanted = self._options.model or "model with embedding tables"
                 _say(
                     f"recviz: nothing was tracked, as no {wanted} was called in this process "
@@ -136,15 +180,27 @@ class Launch:
                 )
 
     def _report(self, wait: bool) -> None:
+        """On the last model, with where each one's log is if there were several."""
         if int(os.environ.get("RANK", 0)):
             return
-        deadline = time.monotonic() + _PATIENCE * wait
-        run = recviz.load(str(self._log))
+        attempts = sorted(self._attempts.items()) if self._kinds[1:] else []
+        where = str(attempts[-1][1] if attempts else self._log)
+        deadline, run = time.monotonic() + _PATIENCE * wait, recviz.load(where)
         while time.monotonic() < deadline and {"running", "missing"} & set(run.ranks()["status"]):
             time.sleep(0.5)
-            run = recviz.load(str(self._log))
-        command = shlex.join(["recviz", "report", str(self._log), "--html", "run.html"])
+            run = recviz.load(where)
+        for number, attempt in attempts:
+            _say(f"recviz: model {number}, {self._kinds[number - 1]}, is in {attempt}")
+        command = shlex.join(["recviz", "report", where, "--html", "run.html"])
         _say(f"{run!r}\nFor the dashboard: {command}")
+
+
+def _run_as_main(script: str) -> None:
+    """As Python does. `runpy` would give `__file__` and `sys.argv[0]` the same spelling."""
+    loader = SourceFileLoader("__main__", path := os.path.join(os.getcwd(), script))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def _hide_own_frames() -> None:
@@ -152,11 +208,16 @@ def _hide_own_frames() -> None:
     usual = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        frame = trace
-        while frame:  # `python -m recviz` is itself started by runpy.
-            if frame.tb_frame.f_globals.get("__name__") in ("runpy", __name__):
-                trace = frame.tb_next
-            frame = frame.tb_next
+        kept: list[Any] = []
+        while trace:
+            module = trace.tb_frame.f_globals.get("__name__")
+            if module in ("runpy", __name__):  # `python -m recviz` is itself started by runpy.
+                kept.clear()
+            elif module != "recviz.model._finder":
+                kept.append(trace)
+            trace = trace.tb_next
+        for each in reversed(kept):
+            each.tb_next, trace = trace, each
         usual(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = hook

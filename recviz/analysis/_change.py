@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recviz._names import short_names
+from recviz._names import printable, short_names
 from recviz.analysis._findings._base import count
 from recviz.analysis._text import aligned
 from recviz.count._health import RowGroup, health_of, norms
@@ -84,4 +84,4 @@ def grid(tables: Sequence[TableChange]) -> list[tuple[str, ...]]:
 def as_text(tables: Sequence[TableChange], notes: Sequence[str]) -> str:
     lines = [f"recviz diff: {count(len(tables), 'table')}", *aligned(grid(tables))]
     lines += [] if all(table.drift.exact for table in tables) else ["~ marks an estimate."]
-    return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+    return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in notes)]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from recviz._names import short_names
+from recviz._names import printable, short_names
 from recviz.analysis import _views
 from recviz.analysis._findings import shown
 from recviz.analysis._findings._base import count
@@ -31,6 +31,7 @@ def _cells(table: TableSummary, name: str) -> tuple[str, ...]:
 
 def aligned(grid: Sequence[Sequence[str]]) -> list[str]:
     """The grid's lines, with the first column to the left and the others to the right."""
+    grid = [list(map(printable, line)) for line in grid]
     first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in grid]
 
@@ -48,4 +49,5 @@ def as_text(kind: str, summary: Summary, every_finding: bool = False) -> str:
     lines += [f"{f.severity.capitalize()}: {f.message}" for f in listed]
     if len(found) > len(listed):
         lines.append(f"{len(found) - len(listed):,} more are in run.findings().")
-    return "\n".join([*lines, *(f"Note: {note.text}" for note in summary.notes)])
+    lines += [f"Note: {note.text}" for note in summary.notes]
+    return "\n".join(map(printable, lines))

@@ -208,6 +208,8 @@ def open_log(
         raise ValueError("Some of the files are Parquet and some are not. Give one kind.")
     is_text = kinds == {False}
     for path in paths:
+        if path.encode(errors="replace").decode() != path:
+            raise ValueError(f"polars cannot open {path!r}, whose name is not UTF-8. Rename it.")
         try:
             if is_text:
                 scans.append(_scan_csv(path, wanted, separator))

@@ -130,6 +130,7 @@ def table_of(
 
 
 _TIME = "recviz time"
+_MOST_BATCH = 10**9
 _LEAST_MEMORY, _MOST_LINES, _MOST_CALLS = 1_000_000, 1 << 19, 1 << 14
 
 
@@ -309,8 +310,11 @@ def profile(
         progress: Show a bar if it takes more than a second.
     """
     tables, room, muted = _tables_of(features), parse_bytes(memory, "memory"), kinds_named(mute)
-    if not isinstance(batch_size, Integral) or batch_size < 1:
-        raise ValueError(f"batch_size is {batch_size!r}. Give a whole number of lines, 1 or more.")
+    if not isinstance(batch_size, Integral) or not 1 <= batch_size <= _MOST_BATCH:
+        raise ValueError(
+            f"batch_size is {clipped(repr(batch_size), 40)}. Give a whole number of lines, from 1 "
+            f"to {_MOST_BATCH:,}."
+        )
     if room < _LEAST_MEMORY:
         raise ValueError(f'memory={room:,} bytes is too little. Give at least "1MB".')
     if not isinstance(time, (str, type(None))):

@@ -86,7 +86,7 @@ def _page(frame: bytes, title: str, date: str) -> bytes:
         plotly=b64encode(gzipped_plotly()).decode(),
         frame=b64encode(frame).decode(),
         script=script("page.js"),
-    ).encode()
+    ).encode(errors="replace")  # A title may come from a file name that is not UTF-8.
 
 
 def write_page(path: Place, title: str, date: str, frame_within: Callable[[int], bytes]) -> None:
