@@ -4,21 +4,25 @@ FBGEMM ?= auto
 TORCH_INDEX ?=
 LAB_ARGS ?=
 GPU_ARGS ?=
+CONDA ?= micromamba
 
 BIN := .venv/bin
 # pip would take minutes to compile every installed file. Python compiles the few that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 LATEST := .venv-latest/bin/python -m pip install --constraint .venv-latest/constraints.txt
+OLDEST := .venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt
 STAMP := .venv/.setup-$(FBGEMM)
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 CELL_TIMEOUT := 300
+OLDEST_TESTS := old_stacks magic gpu device_faults tracker steps direct profile sizing diff compare \
+    health movement prune_plan mounts page grocery
 
 ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
 endif
 
-.PHONY: setup lab test test-latest bench gpu lint unit notebooks browser execute-notebooks pins
+.PHONY: setup lab test test-latest test-oldest bench gpu lint unit notebooks oldest browser execute-notebooks pins
 
 setup: $(STAMP)
 
@@ -58,7 +62,7 @@ lab: setup
 # `nice`. torch's idle threads must not spin on the cores that other processes need.
 test: setup
 	$(MAKE) unit
-	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target browser lint notebooks
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target browser lint notebooks oldest
 
 lint: setup
 	$(BIN)/ruff check .
@@ -78,9 +82,11 @@ browser: setup
 bench: setup
 	for name in live answers trackers plain scale logs dedup offline; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-# With the Python at hand, which needs only torch and numpy. The compiled loops are optional.
+# With the Python at hand, which needs only torch and numpy. Its setuptools may be too old to read
+# pyproject.toml, so the compiler is called as setup.py would call it.
 gpu:
-	-$(PYTHON) setup.py --quiet build_ext --inplace
+	$(CC) -O3 -pthread -shared -fPIC -o recviz/_native/_loops.so recviz/_native/loops.c -DSOURCE_CHECKSUM=$$( \
+	    $(PYTHON) -c 'import zlib; print(zlib.crc32(open("recviz/_native/loops.c", "rb").read()))')
 	PYTHONPATH=.:tests:benchmarks $(PYTHON) -m unittest test_gpu
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py $(GPU_ARGS)
 
@@ -92,6 +98,32 @@ test-latest:
 	$(LATEST) --editable ".[demo,dev]" fbgemm-gpu-cpu==1.9.0 tensordict torchmetrics tqdm pyre-extensions
 	$(LATEST) --no-deps torchrec==1.9.2
 	.venv-latest/bin/pytest -m "not browser"
+
+# Every lower bound in pyproject.toml, the oldest torch with its TorchRec, and Colab's IPython. PyPI
+# has no CPU builds of torch, and conda-forge has.
+.venv-oldest/.setup: pyproject.toml setup.py recviz/_native/loops.c
+	rm -rf .venv-oldest
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv-oldest --override-channels \
+	    --channel conda-forge python=3.10 'pytorch=2.7.*=cpu*' pip
+	{ grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | grep -vE '^(setuptools|notebook)' | tr '>' =; \
+	  printf '%s\n' 'torch==2.7.*' 'tensordict==0.8.*' ipython==7.34.0 ipykernel==6.17.1; \
+	} > .venv-oldest/constraints.txt
+	$(OLDEST) --editable '.[demo]' pytest nbval comm iopath pyre-extensions tensordict torchmetrics==1.0.3
+	$(OLDEST) --no-deps fbgemm-gpu-cpu==1.2.0 torchrec==1.2.0
+	@touch $@
+
+test-oldest: .venv-oldest/.setup
+	.venv-oldest/bin/pytest -m "not browser" $(patsubst %,tests/test_%.py,$(OLDEST_TESTS))
+	.venv-oldest/bin/pytest --nbval-lax --nbval-current-env notebooks/quickstart.ipynb
+
+# The short form of that.
+oldest:
+ifeq ($(CI)$(shell command -v $(CONDA)),)
+	@echo "Skipped the oldest versions, for want of $(CONDA). See docs/install.md."
+else
+	nice $(MAKE) .venv-oldest/.setup
+	nice .venv-oldest/bin/pytest -p no:cacheprovider tests/test_old_stacks.py tests/test_magic.py
+endif
 
 # Widget state would add megabytes that GitHub cannot show; timings would change on every run.
 execute-notebooks: setup

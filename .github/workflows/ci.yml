@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        targets: [lint, unit, notebooks, browser]
+        targets: [lint, unit, notebooks, browser, oldest]
         include:
           - { python: "3.10", targets: unit }
           - { python: "3.13", targets: unit }
@@ -30,6 +30,8 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
+      - if: matrix.targets == 'oldest'
+        uses: mamba-org/setup-micromamba@v2
       - run: .ci/run ${{ matrix.targets }}
         env:
           # PyPI's torch brings several gigabytes of CUDA libraries that the runner cannot use.
