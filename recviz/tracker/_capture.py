@@ -210,7 +210,7 @@ class Capture:
     def lost(self, source: Source | None, error: Exception) -> None:
         if not (self.is_closed or isinstance(error, Closed)):
             tables = source.tables if source else ()
-            if has_failed(list(self._streams)):
+            if self._is_device_failure(error):
                 error, tables = DEVICE_FAILED, tables or self.setup.found.tables
             note_loss(self._attempt.notes, tables, error)  # It warns now, and on this thread.
             self.owner.tell(lambda counts: counts.lose(tables, error))
@@ -346,7 +346,7 @@ class Capture:
     def or_trouble(self, table: Table, values: Any) -> tuple[np.ndarray | None, str]:
         """From `read_together`: the values, or why there are none for now."""
         lost = f"Drift of {table.name!r} is not measured"
-        if isinstance(values, RuntimeError) and has_failed(list(self._streams)):
+        if self._is_device_failure(values):
             return None, "The device has failed, so rows have no drift since the last checkpoint."
         if isinstance(values, Unreadable):
             return None, f"{lost} now: {values}."
@@ -356,9 +356,17 @@ class Capture:
         return values, ""
 
     def raw_ids(self, table: Table, rows: np.ndarray, transfer: Transfer) -> np.ndarray | None:
-        if table.remapping is None or not table.is_remapped or has_failed(list(self._streams)):
+        if table.remapping is None or not table.is_remapped:
             return None
-        return transfer.start(table.remapping.read(rows))
+        try:
+            return transfer.start(table.remapping.read(rows))
+        except RuntimeError as error:
+            if self._is_device_failure(error):
+                return None
+            raise
+
+    def _is_device_failure(self, error: object) -> bool:
+        return isinstance(error, RuntimeError) and has_failed(list(self._streams))
 
     def new_transfer(self) -> Transfer:
         """For reads that come after the lookups so far, on whichever stream those ran."""
