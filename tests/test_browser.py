@@ -297,7 +297,7 @@ def test_fields_are_drawn_and_chosen_and_findings_are_muted(open_notebook):
     lab = open_notebook("fields", FIELDS)
     page = lab.page
     lab.command("notebook:run-all-cells")
-    page.get_by_text("65 steps").wait_for()
+    page.get_by_text("64 steps").wait_for()  # The evaluation belongs to the last of them.
     page.locator(".rv-heatmap .ytick text", has_text="gender").wait_for()
     ticks = page.locator(".rv-heatmap .ytick text").all_text_contents()
     assert ticks == ["<b>user", "item", "genre", "gender", "hour"]
