@@ -120,7 +120,11 @@ class Hook:
     def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(self._read, args, extra)
-        elif not _is_traced_for_export():
+        else:
+            self._send_without_ids()
+
+    def _send_without_ids(self) -> None:
+        if not _is_traced_for_export():
             _observe(self._serial, False, "", None, None, [], False, None, 0, None)
 
     def _read(self, args: Any, extra: Any) -> Call | None:
@@ -261,8 +265,8 @@ class EntryHook(Hook):
     def __call__(self, module: nn.Module | None, args: Any, extra: Any = None) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.run(lambda: module)  # type: ignore[arg-type,return-value]
-        elif not _is_traced_for_export():
-            _observe(self._serial, False, "", None, None, [], False, None, 0, None)
+        else:
+            self._send_without_ids()
 
     def _deliver(self, call: Call | None) -> None:
         self._action(call)

@@ -93,9 +93,13 @@ def _is_quiet(part: Json) -> bool:
     return bool(quiet_for > max(_QUIET_SECONDS, _QUIET_STEPS * part.get("pace", 0)))
 
 
+def _running(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> dict[int, Json]:
+    return {rank: part for rank, part in parts.items() if ranks[rank].status == "running"}
+
+
 def stepping_ranks(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> list[int]:
     """Where some are quiet, those that have clearly stepped since."""
-    running = {rank: part for rank, part in parts.items() if ranks[rank].status == "running"}
+    running = _running(ranks, parts)
     quiet = [part for part in running.values() if _is_quiet(part)]
     # A rank's last step before it hangs with the others can be a little later than theirs.
     since = max(((part["stepped"] + part["written"]) / 2 for part in quiet), default=0)
@@ -119,10 +123,10 @@ def _failures(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> Iterator
     An error in a collective, like a launcher's SIGTERM, is what the other ranks then get.
     """
     failed = [rank for rank in ranks if rank.status == "failed"]
-    waiting = [rank for rank in failed if parts[rank.rank].get("in_collective") and ranks[1:]]
+    waiting = {r.rank: r for r in failed if parts[r.rank].get("in_collective") and len(ranks) > 1}
     causes: dict[str | None, list[RankState]] = {}
     for rank in sorted(failed, key=lambda r: parts[r.rank].get("ended") or 0):
-        if rank not in waiting:
+        if rank.rank not in waiting:
             causes.setdefault(rank.cause, []).append(rank)
     killed = {name: causes.pop(name) for name in SIGNALS if name in causes}
     stale = [rank for rank in ranks if rank.status == "stale"]
@@ -140,13 +144,13 @@ def _failures(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> Iterator
     yield from (_failure(*each) for each in killed.items())
     if waiting:
         yield (
-            f"{spans(rank.rank for rank in waiting)}: failed in a collective, as ranks do that "
-            f"wait for another, with {waiting[0].cause}"
+            f"{spans(waiting)}: failed in a collective, as ranks do that "
+            f"wait for another, with {waiting[min(waiting)].cause}"
         )
 
 
 def _standstill(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> Iterator[str]:
-    running = {rank: part for rank, part in parts.items() if ranks[rank].status == "running"}
+    running = _running(ranks, parts)
     if not (quiet := {rank: part for rank, part in running.items() if _is_quiet(part)}):
         return
     since, now = (max(part[key] for part in quiet.values()) for key in ("stepped", "written"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -145,10 +145,6 @@ class TrackedTable:
             self._pairs.add(*remapping.add(raw_ids, rows))
 
     def totals(self) -> TableTotals:
-        totals = TableTotals(**self._totals())
-        return totals if totals.has_ids else replace(totals, moved_unseen=self.has_moved)
-
-    def _totals(self) -> dict[str, Any]:
         table, counts = self.table, self.counts
         lookups, touched = counts.lookups, counts.touched
         shards = (
@@ -157,7 +153,7 @@ class TrackedTable:
             )
             for start, stop in table.columns
         )
-        return dict(
+        totals = TableTotals(
             name=table.name,
             aliases=tuple(table.aliases),
             rows=table.rows,
@@ -174,6 +170,7 @@ class TrackedTable:
             sample_level=counts.store.level,
             drift_level=self._drift_level,
         )
+        return totals if totals.has_ids else replace(totals, moved_unseen=self.has_moved)
 
     def distances(self, stats: RowStats, values: np.ndarray) -> tuple[Distances, bool]:
         """From the rows' present `values`. With whether any started out not finite."""
