@@ -58,6 +58,8 @@ class Grocery:
     """December. Its histories include earlier December baskets, as they would in serving."""
     labels: dict[str, list[str]]
     """A name for each row of the `household`, `store` and `product` tables."""
+    categories: np.ndarray
+    """Each product's category, numbered from 0."""
 
     @property
     def rows(self) -> dict[str, int]:
@@ -109,6 +111,7 @@ def prepare(transactions: pl.DataFrame, products: pl.DataFrame, seed: int = 0) -
         train=Period(baskets[:cut], examples.filter(pl.col("basket") < cut)),
         held_out=Period(baskets[cut:], later),
         labels=labels,
+        categories=products["product_category"].fill_null("").rank("dense").to_numpy() - 1,
     )
 
 

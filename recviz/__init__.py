@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from recviz.deltas._modes import TrackingMode
     from recviz.deltas._tracker import ModelDeltaTracker
     from recviz.deltas._windows import DeltaRows
+    from recviz.deploy._ablate import ablate
     from recviz.offline._diff import Changes, diff
     from recviz.offline._profile import profile
     from recviz.tracker._tracker import Tracker, track
     from recviz.view._selection import selection
     from recviz.view._show import show
+    from recviz.view._worth import Worth
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +33,8 @@ __all__ = [
     "Run",
     "Tracker",
     "TrackingMode",
+    "Worth",
+    "ablate",
     "diff",
     "load",
     "profile",
@@ -49,6 +53,8 @@ _HOMES = {
     "Run": "recviz.analysis._run",
     "Tracker": "recviz.tracker._tracker",
     "TrackingMode": "recviz.deltas._modes",
+    "Worth": "recviz.view._worth",
+    "ablate": "recviz.deploy._ablate",
     "diff": "recviz.offline._diff",
     "load": "recviz.analysis._run",
     "profile": "recviz.offline._profile",

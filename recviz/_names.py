@@ -116,7 +116,7 @@ KINDS = (
     *("non_finite", "not_learning", "out_of_range", "exploding", "shift", "untrained_served"),
     *("moved_without_lookup", "hot_row", "collision_overflow", "collisions", "collapse"),
     *("replicas_differ", "padding_row", "unused_rows", "unused_dims", "empty_feature", "imbalance"),
-    "duplication",
+    *("duplication", "second_epoch"),
 )
 
 

@@ -18,5 +18,5 @@ def progress_bar(shown: bool, what: str, total: int | None, unit: str) -> Any:
 
     in_notebook = any(kind.__name__ == "tqdm_notebook" for kind in tqdm.__mro__)
     seen = in_notebook or (sys.stderr is not None and sys.stderr.isatty())
-    options = dict(unit=unit, unit_scale=True, delay=_DELAY, leave=False)
+    options = dict(unit=unit, unit_scale=total is None or total >= 1000, delay=_DELAY, leave=False)
     return tqdm(desc=what, total=total, disable=not (shown and seen), **options)

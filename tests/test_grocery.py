@@ -22,6 +22,7 @@ PRODUCTS = pl.DataFrame(
     {
         "product_id": [100 + row for row in range(60)],
         "product_type": ["MILK", None] * 30,
+        "product_category": ["DAIRY", "BREAD", None] * 20,
         "package_size": ["1 GA", None, None] * 20,
     }
 ).reverse()

@@ -28,7 +28,7 @@ LAYERS = {
     "callbacks": (("model", "tracker"), (*DISPLAY, "polars")),
     "_cli": ((), (*TORCH, *DISPLAY, "polars", "numpy")),
     "sparse": ((), DISPLAY),
-    "deploy": (("model", "deltas", "analysis", "sparse"), DISPLAY),
+    "deploy": (("count", "model", "deltas", "analysis", "view", "sparse"), DISPLAY),
 }
 
 

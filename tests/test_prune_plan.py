@@ -14,6 +14,7 @@ import recviz
 
 ROWS = {"a": 30, "b": 12, "idle": 5}
 DIMS = {"a": 2, "b": 8, "idle": 2}
+pytestmark = pytest.mark.filterwarnings("ignore:Rows of .* were looked up in evaluation too")
 
 
 def recorded(seed=0):
@@ -29,11 +30,12 @@ def recorded(seed=0):
                 ids = [ROWS[name] - 1 - int(ROWS[name] * rng.random() ** 2) for _ in range(4)]
                 model[name](torch.tensor(ids))
                 model[name].weight.data[ids] += torch.randn(4, DIMS[name])
-                counts[name].update(ids)
+                counts[name].update(ids * model.training)
                 last[name].update(dict.fromkeys(ids, step))
             tracker.step()
     moved = {n: (model[n].weight - before[n]).norm(dim=1).tolist() for n in ROWS}
     drift = {n: {row: moved[n][row] for row in counts[n]} for n in ROWS}
+    last = {n: {row: last[n][row] for row in counts[n]} for n in ROWS}
     return tracker.snapshot(), {"count": counts, "recency": last, "drift": drift}
 
 
@@ -56,9 +58,9 @@ def test_keeps_the_best_rows_and_accounts_for_them(seed, by):
         assert plan.num_rows_post_pruning == {name: len(rows) for name, rows in kept.items()}
         assert plan.tables()["bytes_saved"].to_list() == list(saved.values())
         shares = plan.tables()["share_served"].to_list()
-        assert shares == pytest.approx([served["a"] / 24, served["b"] / 24, None])
+        assert shares == pytest.approx([served["a"] / 20, served["b"] / 20, None])
         assert plan.bytes_saved == sum(saved.values())
-        assert plan.share_served == sum(served.values()) / 48
+        assert plan.share_served == sum(served.values()) / 40
 
 
 @pytest.mark.parametrize(
@@ -191,3 +193,30 @@ def test_repr():
         "user       3     1           32               -",
         "total  2,003     2       32,016           75.0%",
     ]
+
+
+@pytest.mark.parametrize("in_eval_mode", [True, False])
+@pytest.mark.parametrize("by", ["count", "drift"])
+def test_held_out_lookups_have_no_say(by, in_eval_mode):
+    model = nn.Embedding(50, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with recviz.track(model) as tracker:
+        for ids in ([20, 20, 21], [22, 20, 21]):
+            model(torch.tensor(ids)).sum().backward()
+            optimizer.step()
+        before = tracker.snapshot()
+        with torch.no_grad():
+            model.train(not in_eval_mode)(torch.tensor([40] * 9 + [22] * 9 * in_eval_mode))
+    for size in range(1, 6):
+        plans = [run.prune_plan(size, by) for run in (before, tracker.snapshot())]
+        assert plans[0].kept("embedding").equals(plans[1].kept("embedding"))
+        assert plans[0].tables().equals(plans[1].tables())
+    with pytest.warns(recviz.RecvizWarning, match="looked up in evaluation too"):
+        assert 40 not in tracker.snapshot().prune_plan(3, "recency").kept("embedding")
+
+
+def test_a_run_without_training_is_ranked_by_its_other_lookups():
+    model = nn.Embedding(50, 4).eval()
+    with recviz.track(model) as tracker, torch.no_grad():
+        model(torch.tensor([30, 30, 31, 7, 7, 7]))
+    assert tracker.snapshot().prune_plan(2).kept("embedding").to_list() == [7, 30]

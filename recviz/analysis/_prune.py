@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ class PrunePlan:
 
     @property
     def share_served(self) -> float:
-        """The share of all recorded lookups that were of kept rows."""
+        """The share of the lookups that rows are ranked by which were of kept rows."""
         choices = self._choices.values()
         return sum(c.served for c in choices) / sum(c.lookups for c in choices)
 
@@ -94,6 +95,15 @@ class PrunePlan:
             served = "-" if share is None else f"{share:.1%}"
             grid.append((names.get(name, "total"), f"{rows:,}", f"{kept:,}", f"{saved:,}", served))
         return "\n".join([f"recviz PrunePlan by {self._by}", *aligned(grid)])
+
+
+def _in_training(table: TableSummary) -> TableSummary:
+    """As if it had had only its training lookups, so that held-out data has no say in a plan."""
+    stats = table.row_stats
+    counts = stats.training_lookups
+    others = int(stats.lookups.sum() - counts.sum())
+    stats = replace(stats, count=counts, eval_count=np.zeros_like(counts))[counts > 0]
+    return replace(table, row_stats=stats, lookups=table.lookups - others)
 
 
 def _merit(table: TableSummary, by: str) -> np.ndarray:
@@ -209,7 +219,7 @@ def plan(
             f"This Run's counts are not exact: it lacks rank {missing[0]} of its "
             "job. Pass `log_dir` to track on every rank, and plan from `recviz.load(log_dir)`."
         )
-    tables = {table.name: table for table in summary.tables}
+    tables = {table.name: _in_training(table) for table in summary.tables}
     if not any(table.lookups for table in summary.tables):
         direct = any(table.traits.read_directly for table in summary.tables)
         mend = "The model reads its tables directly." if direct else "Run the tracked model first."
@@ -225,4 +235,18 @@ def plan(
         sizes = dict(zip(tables, _sizes(keep, list(tables.values()), by), strict=True))
     if not despite_direct_reads:
         _spare_direct(sizes, tables, asked=isinstance(keep, (Mapping, str)))
+    mixed = [
+        table.name
+        for table in summary.tables
+        if tables[table.name].lookups < table.lookups
+        and sizes.get(table.name, table.rows) < table.rows
+    ]
+    if by == "recency" and mixed:
+        warnings.warn(
+            f"Rows of {listing(mixed)} were looked up in evaluation too, and a row's last step "
+            "may be of that. To judge the plan on the same data, take the snapshot before "
+            'evaluating, or use by="count".',
+            RecvizWarning,
+            stacklevel=3,
+        )
     return PrunePlan(by, {n: _choose(t, sizes.get(n, t.rows), by) for n, t in tables.items()})

@@ -277,9 +277,9 @@ class Run:
             keep: A float is a share of each table's rows and an int a number of them, so 1.0 is
                 all and 1 is one. Text such as "10MB" is a budget for all tables together. A dict
                 gives any of these by table, and keeps the tables that it leaves out whole.
-            by: "count" (lookups, in training and evaluation), "recency" (the last step with one)
-                or "drift". Ties go to the row with more lookups, then to the lower row. Rows
-                never looked up come last.
+            by: "count" (lookups), "recency" (the last step with one) or "drift". Ties go to the row
+                with more lookups, then to the lower row. Rows never looked up come last. Where a
+                table has lookups in training, those in evaluation are left out.
             despite_direct_reads: Prune a table that is `read_directly` by its lookups all the
                 same. Otherwise it is kept whole, or refused where `keep` would have it pruned.
         """

@@ -87,6 +87,15 @@ class RowStats(Records):
         return np.asarray(self.count + self.eval_count)
 
     @property
+    def training_lookups(self) -> np.ndarray:
+        """Those that held-out data has no part in. If there are none, all lookups stand in.
+
+        A row that no lookup could train has none, whichever mode the model was in.
+        """
+        kinds = self.count * self.trained, self.count
+        return np.asarray(next((each for each in kinds if each.any()), self.lookups))
+
+    @property
     def measured(self) -> np.ndarray:
         """Which rows have a drift. It may be NaN."""
         return np.asarray(self.drift != -1)

@@ -116,6 +116,10 @@ class Router:
             self.lock = threading.RLock()
             self.failure = Unseen("the process was forked while another thread used the tracker")
 
+    def wait_for_readers(self) -> None:
+        with self.lock:
+            pass
+
     def add_pairs(self, remapping: LearnedRemapping, ids: Tensor, rows: Tensor) -> None:
         transfer = Transfer()
         self._pairs.append((remapping, transfer.copy(ids), transfer.copy(rows), transfer))

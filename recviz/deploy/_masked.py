@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recviz._names import resolve
-from recviz.model import Table, Unreadable, bookkeeping, discover
+from recviz.model import Table, Unreadable, discover, trial, writable_parts, writing
 
 if TYPE_CHECKING:
     from recviz.analysis._prune import PrunePlan
@@ -38,16 +38,10 @@ def kept_rows(plan: PrunePlan, tables: Sequence[Table]) -> dict[Table, Tensor]:
 
 
 def live_parts(table: Table) -> list[Tensor]:
-    """The storage of the rows that this process holds. Raises ValueError if it has no values."""
     try:
-        parts = table.parts() if table.held else []
+        return writable_parts(table)
     except Unreadable as error:
         raise ValueError(f"{table.name!r} cannot be pruned: {error}.") from None
-    if any(part.is_meta for part in parts):
-        raise ValueError(f"{table.name!r} is on the meta device. Pass the trained model.")
-    if any(len(part) != table.held for part in parts):
-        raise ValueError(f"{table.name!r} is pruned already. Pass the trained model.")
-    return parts
 
 
 def held_range(table: Table, rows: Tensor) -> tuple[int, Tensor]:
@@ -62,20 +56,17 @@ def masked(model: nn.Module, plan: PrunePlan) -> Iterator[None]:
     """Inside the block, the rows that `plan` prunes are zero, as a served model reads them.
 
     However the block ends, the pruned tables get back the very bits they had before it; until
-    then a copy of them is kept in host memory. On a sharded model, enter it on every rank.
+    then a copy of them is kept in host memory. Trackers and publishers see nothing of the block,
+    so do not train in it. On a sharded model, enter it on every rank.
     """
-    kept = kept_rows(plan, discover(model).tables)
-    originals = {t: [part.to("cpu", copy=True) for part in live_parts(t)] for t in kept}
-    try:
-        with bookkeeping():
+    tables = discover(model).tables
+    kept = kept_rows(plan, tables)
+    parts = {table: live_parts(table) for table in kept}
+    with trial(model, [table for table in tables if table in kept or table.rewrites]):
+        with writing():
             for table, rows in kept.items():
                 pruned = torch.ones(table.held, 1, dtype=torch.bool)
                 pruned[held_range(table, rows)[1]] = False
-                for part in live_parts(table):
+                for part in parts[table]:
                     part.masked_fill_(pruned.to(part.device), 0)
         yield
-    finally:
-        with bookkeeping():
-            for table, copies in originals.items():
-                for part, original in zip(live_parts(table), copies, strict=True):
-                    part.copy_(original)

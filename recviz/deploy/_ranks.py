@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from recviz.model import walk
 
 T = TypeVar("T")
 
@@ -153,3 +155,20 @@ class Ranks:
 
         self._pass_on({corner: offer for corner, offer in offers.items() if offer[0]}, make_room)
         return wholes
+
+
+def _group_of(model: nn.Module) -> Any:
+    for module in (each for place in walk(model) for each in (*place.wrappers, place.module)):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.process_group
+        group = getattr(vars(module).get("_env"), "process_group", None)
+        if group is not None:
+            return group
+    return None
+
+
+class ModelRanks(Ranks):
+    """A model that is neither sharded nor in DDP belongs to this process alone."""
+
+    def __init__(self, model: nn.Module, failure: type[Exception] = RuntimeError) -> None:
+        super().__init__(_group_of(model) if isinstance(model, nn.Module) else None, failure)

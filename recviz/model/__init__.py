@@ -17,6 +17,7 @@ from recviz.model._adapters._base import (
 )
 from recviz.model._guard import bookkeeping, world
 from recviz.model._tensors import Unreadable, where
+from recviz.model._trials import trial, writable_parts, writing
 from recviz.model._walk import WRAPPED, Place, unwrap, walk
 
 __all__ = [
@@ -34,8 +35,11 @@ __all__ = [
     "is_ids",
     "outdated",
     "overrides_forward",
+    "trial",
     "unwrap",
     "walk",
     "where",
     "world",
+    "writable_parts",
+    "writing",
 ]

@@ -51,10 +51,10 @@ class DirectReads:
     def __init__(
         self,
         found: ModelTables,
-        fail: Callable[[Exception], None],
+        wiring: Wiring,
         on_rows: Callable[[Table, Tensor], None] | None = None,
     ) -> None:
-        self._fail, self._on_rows = fail, on_rows
+        self._fail, self._pauses, self._on_rows = wiring.fail, wiring.pauses, on_rows
         weights = plain_weights(found.tables)
         self._handles: dict[Table, Any] = {}
         # How many more gradients to examine, and the verdicts on their way from a device.
@@ -107,7 +107,7 @@ class DirectReads:
     def gradient(self, table: Table, gradient: Tensor | None) -> None:
         try:
             capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            if gradient is not None and not capturing:
+            if gradient is not None and not (capturing or self._pauses):
                 with bookkeeping():
                     self._examine(table, gradient)
         except Exception as error:
@@ -259,6 +259,7 @@ class Operations:
         """`say` takes notes, and `counted(source, result)` what a counted function returned."""
         self._found, self._reads, self._say, self._counted = found, reads, say, counted
         self._mode, self._callers, self._fail = _FunctionWatch(self), Callers(), wiring.fail
+        self._pauses = wiring.pauses
         self._find_weights()
         self._hooks = {
             source.tables[0]: (source, wiring.lookup_hook(source))
@@ -274,9 +275,7 @@ class Operations:
             self._tables or (say and any(type(m.module) is not nn.Linear for m in large))
         )
         for module in found.readers if self._is_on else ():
-            hooks = (
-                EagerHook(partial(act, module), self._fail) for act in (self._enter, self._leave)
-            )
+            hooks = (EagerHook(partial(act, module), wiring) for act in (self._enter, self._leave))
             wiring.around(module, *hooks)
         self._methods = _methods(found.readers) if self._is_on else set()
         wiring.undo.append(self._close)
@@ -358,7 +357,8 @@ class Operations:
     def saw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if func is Tensor.backward or func is torch.autograd.backward:
             self._callers.leave()  # A method may hold the whole loop, and optimizers read weights.
-        if not self._is_on or not isinstance(result, (Tensor, tuple)) or type(result) is torch.Size:
+        is_values = isinstance(result, (Tensor, tuple)) and type(result) is not torch.Size
+        if not self._is_on or not is_values or self._pauses:
             return
         try:
             for place, given in enumerate((*args, *kwargs.values())):

@@ -44,6 +44,9 @@ class Listener(Protocol):
     def forked(self) -> None:
         """This is a child process."""
 
+    def wait_for_readers(self) -> None:
+        """Return once the reads of weights that other threads have begun are over."""
+
 
 class _GraphWatch:
     """Autograd's nodes own this, so it lives as long as a backward pass can reach them."""
@@ -73,7 +76,7 @@ class ModelEvents:
     def __init__(
         self, model: nn.Module, found: ModelTables, sources: Sequence[Source], listener: Listener
     ) -> None:
-        self._found, self._sources, self._listener = found, list(sources), listener
+        self._found, self._sources, self.listener = found, list(sources), listener
         self.root = weakref.ref(root := unwrap(model))
         self.manual = self.is_child = False
         # The threads that are inside a call of the model.
@@ -96,11 +99,10 @@ class ModelEvents:
         # A byte for each source, which a forked process sets when it calls that.
         self._called_in_child = mmap.mmap(-1, len(sources) + 1)
         self.wiring = Wiring(sources, self._lookup, listener.lost)
-        self._fail = self.wiring.fail
-        self._optimizer_hook = EagerHook(self._updated, self._fail)
+        self._optimizer_hook = EagerHook(self._updated, self.wiring)
         # As a hook, the user's `step()` also works inside compiled code.
-        self.end_step = partial(Hook(self._end_step, self._fail), None, ())
-        self.end_training_step = partial(Hook(partial(self._end_step, True), self._fail), None, ())
+        self.end_step = partial(Hook(self._end_step, self.wiring), None, ())
+        self.end_training_step = partial(Hook(partial(self._end_step, True), self.wiring), None, ())
         hooked = [source for source in sources if not isinstance(source, FunctionSource)]
         # A bare table needs no hooks to tell its passes apart, and its calls are the cheapest.
         self._is_bare = [(type(s), s.module) for s in hooked] == [(PlainSource, root)]
@@ -124,7 +126,7 @@ class ModelEvents:
         functional: bool = False,
     ) -> None:
         """See DirectReads and Operations."""
-        self.reads = DirectReads(self._found, self._fail, on_gradient)
+        self.reads = DirectReads(self._found, self.wiring, on_gradient)
         self.wiring.undo.append(self.reads.remove)
         counted = self._output if functional else None
         self._operations = Operations(self._found, self.reads, self.wiring, say, counted)
@@ -135,11 +137,11 @@ class ModelEvents:
         if not _optimizer_hooks:
             _optimizer_hooks.append(register_optimizer_step_post_hook(_after_any_step))
         if ends_steps is not None:
-            self.wiring.undo.append(_after_step(ends_steps, Hook(self._optimized, self._fail)))
+            self.wiring.undo.append(_after_step(ends_steps, Hook(self._optimized, self.wiring)))
 
     def _begin(self, whole: bool) -> None:
         serial = next(self._serials)
-        self._listener.hear(Begin(serial, whole))
+        self.listener.hear(Begin(serial, whole))
         self._serial, self._graph, self._is_over, self._has_gradients = (
             serial,
             type(None),
@@ -174,7 +176,7 @@ class ModelEvents:
         self.callers.leave()
         if self.replicas:
             self.replicas.pop(get_ident(), None)
-        self._listener.hear(_LEAVE)
+        self.listener.hear(_LEAVE)
 
     def _lookup(self, source: Source, call: Call) -> None:
         is_early, with_gradients = source.runs_ahead and not self.manual, has_gradients()
@@ -192,9 +194,9 @@ class ModelEvents:
             self._due.add((source, get_ident()))
         if source in self.reads.ids:
             self.reads.note(source, call)
-        self._listener.lookup(source, call, with_gradients, is_early)
+        self.listener.lookup(source, call, with_gradients, is_early)
         if self._is_bare and not with_gradients:
-            self._listener.hear(_LEAVE)
+            self.listener.hear(_LEAVE)
 
     def _output(self, source: Source, output: Any) -> None:
         self._due.discard((source, get_ident()))
@@ -209,24 +211,24 @@ class ModelEvents:
             return
         if (graph := self._graph()) is None:
             self._graph = weakref.ref(graph := _GraphWatch(self, self._serial))
-            self._listener.hear(HasGraph(self._serial))
+            self.listener.hear(HasGraph(self._serial))
         for node in nodes:
             node.register_prehook(graph)
 
     def graph_ended(self, event: Backward | Freed) -> None:
         self._is_over |= type(event) is Backward and event.serial == self._serial
-        self._listener.hear(event)
+        self.listener.hear(event)
 
     def _end_step(self, of_training: bool = False) -> None:
         self.manual = True
         self.start_over()
-        self._listener.hear(End(of_training))
+        self.listener.hear(End(of_training))
 
     def _reads_directly(self) -> bool:
         return any(table.read_directly for table in self._found.tables)
 
     def _optimized(self) -> None:
-        self._listener.hear(OptimizerStep(None))
+        self.listener.hear(OptimizerStep(None))
         if self._ran or self._reads_directly():  # A subclass's step may run the hooks twice.
             self._end_step(of_training=True)
 
@@ -243,7 +245,7 @@ class ModelEvents:
                 self.start_over()
             known[optimizer] = self._serial
             self._is_over |= self._has_gradients
-            self._listener.hear(OptimizerStep(id(optimizer), is_idle))
+            self.listener.hear(OptimizerStep(id(optimizer), is_idle))
 
     def _meet(self, optimizer: Any) -> bool:
         """Note what it does to the tables. Returns whether it has any of the model's parameters."""
@@ -279,6 +281,16 @@ class ModelEvents:
         self.wiring.remove([module for module in modules if module is not None])
 
 
+def streams_of(model: nn.Module) -> list[ModelEvents]:
+    """Those that watch any part of it."""
+    modules = set(nn.Module.modules(model))
+    return [
+        events
+        for events in list(_streams)
+        if events.root() in modules or not modules.isdisjoint(events._found.holders())
+    ]
+
+
 @never_compiled_alone
 def _after_any_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
@@ -289,7 +301,7 @@ def _after_any_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 def _after_fork() -> None:
     for events in _streams:
         events.is_child = True
-        events._listener.forked()
+        events.listener.forked()
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from threading import get_ident
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -104,12 +104,20 @@ def never_compiled_alone(function: _Function, nor_its_calls: bool = True) -> _Fu
     return function
 
 
+class HookGroup(Protocol):
+    """What one tracker's hooks share. While there are any `pauses`, they report nothing."""
+
+    pauses: set[object]
+    lost: Callable[[Source | None, Exception], None]
+
+
 class Hook:
     """Calls `action` when a module runs. It never raises."""
 
-    def __init__(self, action: Callable[..., None], fail: Callable[[Exception], None]) -> None:
-        self._action = action
-        self._fail = fail
+    def __init__(
+        self, action: Callable[..., None], group: HookGroup, source: Source | None = None
+    ) -> None:
+        self._action, self._pauses, self._fail = action, group.pauses, partial(group.lost, source)
         serial = next(_serials)
         _hooks[serial] = self
         # A tensor, so that blocks which differ only in their hooks share one compiled graph.
@@ -138,7 +146,7 @@ class Hook:
 
     def run(self, read: Callable[..., Call | None], *inputs: Any) -> None:
         try:
-            if not _is_real():
+            if self._pauses or not _is_real():
                 return
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._captured()
@@ -207,10 +215,10 @@ class LookupHook(Hook):
         self,
         source: Source,
         action: Callable[[Source, Call], None],
-        lost: Callable[[Source, Exception], None],
+        group: HookGroup,
         covering: Callers | None,
     ) -> None:
-        super().__init__(partial(action, source), partial(lost, source))
+        super().__init__(partial(action, source), group, source)
         self._source = source
         self._covering = covering
         # On the path of every call, where each Python frame costs a microsecond.
@@ -298,11 +306,11 @@ class DueHook(Hook):
     def __init__(
         self,
         action: Callable[..., None],
-        fail: Callable[[Exception], None],
+        group: HookGroup,
         source: Source,
         due: Container[tuple[Source, int]],
     ) -> None:
-        super().__init__(action, fail)
+        super().__init__(action, group)
         self._source, self._due = source, due
 
     @never_compiled_alone

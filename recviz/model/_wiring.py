@@ -117,7 +117,8 @@ class Wiring:
         self._entries: list[tuple[_Hooks, int]] = []
         self.undo: list[Callable[[], None]] = []
         self.modes: list[Mode] = []
-        self._lookup, self._lost, self.fail = lookup, lost, partial(lost, None)
+        self._lookup, self.lost, self.fail = lookup, lost, partial(lost, None)
+        self.pauses: set[object] = set()
         self._readers: list[tuple[_Hooks, int]] = []
         callers: dict[Source | None, Callers | None] = {None: None}
         for source in (each for each in sources if not isinstance(each, FunctionSource)):
@@ -130,7 +131,7 @@ class Wiring:
             _forget_compiled_code()
 
     def lookup_hook(self, source: Source, covering: Callers | None = None) -> LookupHook:
-        return LookupHook(source, self._lookup, self._lost, covering)
+        return LookupHook(source, self._lookup, self, covering)
 
     def _watch(self, source: Source, hook: LookupHook) -> None:
         module: Any = source.module
@@ -138,7 +139,7 @@ class Wiring:
         if isinstance(source, SubclassSource):
             mode = _Interceptor(source, hook)
             self.modes.append(mode)
-            start, finish = Switch(mode.start, self.fail), Switch(mode.finish, self.fail)
+            start, finish = Switch(mode.start, self), Switch(mode.finish, self)
             self._add(start, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
             self._add(
                 finish, module._forward_hooks, module._forward_hooks_always_called, first=True
@@ -171,7 +172,7 @@ class Wiring:
         self, module: nn.Module, enter: Callable[[Any], None], leave: Callable[[], None]
     ) -> None:
         """Call `enter(module)` before its other hooks, and `leave` after it, even if it raises."""
-        self.around(module, EntryHook(enter, self.fail), Hook(leave, self.fail))
+        self.around(module, EntryHook(enter, self), Hook(leave, self))
 
     def after_lookup(
         self,
@@ -180,7 +181,7 @@ class Wiring:
         action: Callable[[Source, Any], None],
     ) -> None:
         """Call `action` with the source's output if it is `due`, which costs far less if not."""
-        hook = DueHook(action, self.fail, source, due)
+        hook = DueHook(action, self, source, due)
         self._add(hook, source.module._forward_hooks, first=True)
 
     def around(self, module: nn.Module, before: Hook, after: Hook) -> None:
@@ -197,7 +198,7 @@ class Wiring:
                 before()
 
         self._add(check, module._load_state_dict_pre_hooks)
-        self._add(EagerHook(lambda _: after(), self.fail), module._load_state_dict_post_hooks)
+        self._add(EagerHook(lambda _: after(), self), module._load_state_dict_post_hooks)
 
     def remove(self, modules: Sequence[nn.Module] = ()) -> None:
         """Another thread that has one of the modes loses it when it next calls any of `modules`."""
@@ -215,7 +216,7 @@ class Wiring:
         modes, self.modes = [mode for mode in self.modes if _is_left(mode)], []
         if modes:
             rest = Wiring((), lambda *_: None, lambda *_: None)
-            hook = Hook(partial(rest._sweep, modes), rest.fail)
+            hook = Hook(partial(rest._sweep, modes), rest)
             for module in modules:
                 rest._add(hook, module._forward_hooks, module._forward_hooks_always_called)
 

@@ -223,6 +223,9 @@ class Capture:
     def forked(self) -> None:
         self.is_closed = self.jobs.is_closed = True
 
+    def wait_for_readers(self) -> None:
+        self.jobs.wait_for_others()
+
     # Initial values.
 
     def _start_all(self) -> None:

@@ -122,14 +122,18 @@ class Jobs:
             if self._running.get(job) is claim:
                 del self._running[job]
 
-    def between_passes(self, ends_step: bool) -> list[Job[Any]]:
-        """For the thread that trains. It waits for other threads' jobs, and gets those now due."""
-        self._pass_times, self._trainer = (*self._pass_times[1:], monotonic()), get_ident()
-        deadline = self._pass_times[-1] + _LONGEST_WAIT
+    def wait_for_others(self) -> None:
+        deadline = monotonic() + _LONGEST_WAIT
         for job, claim in list(self._running.items()):
             while claim != [get_ident()] and self._running.get(job) is claim:
                 if job.wait(0.001) or monotonic() > deadline:
                     break
+
+    def between_passes(self, ends_step: bool) -> list[Job[Any]]:
+        """For the thread that trains. It waits for other threads' jobs, and gets those now due."""
+        self._pass_times, self._trainer = (*self._pass_times[1:], monotonic()), get_ident()
+        if self._running:
+            self.wait_for_others()
         for job in (waiting := list(self._waiting)):
             job.countdown -= ends_step
         return [job for job in waiting if job.countdown <= 0]

@@ -23,7 +23,7 @@ Chart = dict[str, Any]
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
-SKY, PINK = "#56b4e9", "#cc79a7"
+SKY, PINK, GREY = "#56b4e9", "#cc79a7", "#9aa5b1"
 PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK)
 QUANTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile", "max": "max"}
 

@@ -10,7 +10,7 @@ import polars as pl
 from plotly.subplots import make_subplots
 
 from recviz._names import short_names
-from recviz.view._charts import BLUE, GREEN, ORANGE, RED, plain
+from recviz.view._charts import BLUE, GREEN, GREY, ORANGE, RED, plain
 from recviz.view._plots import titled
 
 _MOST_LINES = 30
@@ -57,7 +57,7 @@ def _panel(
         x=[x for pair in zip(*(side["x"] for side in sides), strict=True) for x in (*pair, None)],
         y=[y for y in range(frame.height) for _ in range(3)],
         mode="lines",
-        line_color="#9aa5b1",
+        line_color=GREY,
         showlegend=False,
         hoverinfo="skip",
     )

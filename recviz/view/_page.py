@@ -11,6 +11,7 @@ from functools import cache, partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from recviz._names import clipped, moment
@@ -54,7 +55,7 @@ def gzipped_plotly() -> bytes:
 
 
 _MOST_BYTES = 7_900_000
-# The policy forbids every request. Users' text is inside the frame, as base64, but for the title.
+# The policy forbids every request.
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -65,36 +66,50 @@ script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data: blob:
 <link rel="icon" href="data:,">
 <style>
 :root {{ color-scheme: light dark; }}
-main {{ max-width: 1200px; margin: 16px auto; }}
+main {{ max-width: 1200px; margin: 16px auto; font-family: system-ui, sans-serif; }}
 main > h1 {{ margin: 0 14px 8px; font: 600 20px system-ui, sans-serif; overflow-wrap: anywhere; }}
 main > h1 small {{ margin-left: 8px; font-size: 13px; font-weight: 400; opacity: 0.7; }}
-{style}</style>
+</style>
 <main><h1>{title} <small>{date}</small></h1>
-<noscript>This dashboard needs JavaScript.</noscript></main>
+<noscript>This page needs JavaScript.</noscript>{content}</main>
+{scripts}</html>
+"""
+# Users' text is inside the frame, as base64.
+_DASHBOARD = """<style>{style}</style>
 <script type="text/plain" id="plotly">{plotly}</script>
 <script type="text/plain" id="frame">{frame}</script>
 <script type="module">{script}</script>
-</html>
 """
 
 
-def _page(frame: bytes, title: str, date: str) -> bytes:
-    return _PAGE.format(
-        title=escape(clipped(title, 200)),
-        date=date,
-        style=style(),
-        plotly=b64encode(gzipped_plotly()).decode(),
-        frame=b64encode(frame).decode(),
-        script=script("page.js"),
-    ).encode(errors="replace")  # A title may come from a file name that is not UTF-8.
+def _page(title: str, date: str, content: str = "", scripts: str = "") -> bytes:
+    text = _PAGE.format(
+        title=escape(clipped(title, 200)), date=date, content=content, scripts=scripts
+    )
+    return text.encode(errors="replace")  # A title may come from a file name that is not UTF-8.
+
+
+def _dashboard(frame: bytes, title: str, date: str) -> bytes:
+    plotly, data = (b64encode(each).decode() for each in (gzipped_plotly(), frame))
+    scripts = _DASHBOARD.format(style=style(), plotly=plotly, frame=data, script=script("page.js"))
+    return _page(title, date, scripts=scripts)
+
+
+def _save(path: Place, page: bytes) -> None:
+    if isinstance(path, Path) and path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, page, f".{uuid4().hex}.partial")
 
 
 def write_page(path: Place, title: str, date: str, frame_within: Callable[[int], bytes]) -> None:
-    if isinstance(path, Path) and path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give a file, such as {path / 'run.html'}.")
-    page = _page(frame_within((_MOST_BYTES - len(_page(b"", title, date))) * 3 // 4), title, date)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, page, f".{uuid4().hex}.partial")
+    room = (_MOST_BYTES - len(_dashboard(b"", title, date))) * 3 // 4
+    _save(path, _dashboard(frame_within(room), title, date))
+
+
+def write_figure(path: Place, title: str, figure: Any, html: str) -> None:
+    drawn = figure.to_html(full_html=False, include_plotlyjs=True, config={"displaylogo": False})
+    _save(path, _page(title, f"Written on {moment()}", drawn + html))
 
 
 def write(summary: Summary, path: Place, title: str | None) -> None:

@@ -23,6 +23,7 @@ _TABLE_CHECKS = (
     _ranks.replicas_differ,
     _weights.padding_row,
     _lookups.unused_rows,
+    _lookups.second_epoch,
 )
 _RUN_CHECKS = (_features.empty_feature, _ranks.imbalance, _features.duplication)
 # This many findings that differ only in their figures are shown as one.
@@ -55,6 +56,7 @@ def findings(
     by_table = of_tables(summary) if by_table is None else by_table
     found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
     found += [finding for check in _RUN_CHECKS for finding in check(summary)]
+    found = _weights.after_second_epoch(found)
     found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
     found = _features.together(summary, found)
     return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))

@@ -21,6 +21,8 @@ _UNTRAINED_SHARE, _LEAST_SCORED_LOOKUPS = 0.05, 20
 _HOT = ((500, 0.5), (100, 0.8))
 _OVERFLOW_SHARE, _DISPLACED_SHARE = 0.25, 0.1
 _USED_SHARE, _UNUSED_BYTES = 0.1, 1_000_000
+# A rare row has up to this many lookups in an epoch. It takes so many rows to tell where one ends.
+_RARE, _LEAST_ROWS = 4, 200
 
 
 def _what_becomes_of_them(table: TableSummary) -> str:
@@ -162,3 +164,26 @@ def unused_rows(subject: Subject) -> Iterator[Finding]:
             f"Unless other code scores against all its rows, make it smaller and {smaller}, or see "
             "`run.prune_plan`.",
         )
+
+
+def second_epoch(subject: Subject) -> Iterator[Finding]:
+    """In one pass over data with rare ids, new rows come to the end. A second pass has none."""
+    table, stats = subject.table, subject.table.row_stats
+    stats = stats[stats.trained & table.in_sample(stats.row, max(stats.level, table.sample_level))]
+    if not table.trainable or not table.shares_hold or len(stats) < _LEAST_ROWS:
+        return
+    epoch = int(np.quantile(stats.first_step, 0.99)) + 1
+    last = max((feature.last_training_step for feature in subject.features), default=-1)
+    epochs = (last + 1) / epoch
+    # Where ids run out by degrees, next to none are new in the quarter before.
+    ends_at_once = np.mean(stats.first_step >= 0.75 * epoch) >= 0.08
+    rare = float(np.mean(stats.count <= _RARE * epochs))
+    if epoch >= 4 and epochs >= 1.25 and ends_at_once and rare > 0.5:
+        yield subject.finding(
+            "second_epoch",
+            INFO,
+            rare,
+            f"Since about step {epoch:,}, training has gone over the same rows of {subject.name} "
+            f"again, and {rare:.0%} of them have at most {_RARE} lookups an epoch.",
+            "Such rows can memorise their labels. `recviz.ablate` tells whether they have.",
+        )._replace(step=epoch)

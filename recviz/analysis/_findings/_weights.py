@@ -171,7 +171,8 @@ def _collapse(
     subject: Subject, last: dict[int, dict[str, float]], has_grown: bool
 ) -> Iterator[Finding]:
     table, share = subject.table, subject.table.effective_rank_share
-    advice = _CALM if has_grown else "Add negatives or lower the regularisation."
+    decay = ", or lower its weight decay" * table.traits.weight_decay
+    advice = _CALM if has_grown else f"If the model ranks by dot products, add negatives{decay}."
     if share is not None and share <= _COLLAPSED_SHARE:
         fact = (
             f"The touched rows of {subject.name} have an effective rank of about "
@@ -188,6 +189,17 @@ def _collapse(
             advice = _CALM if has_grown else "Add negatives or a bias term, or centre the rows."
             yield subject.finding("collapse", WARNING, point["mean_cosine"], fact, advice)
             return
+
+
+def after_second_epoch(found: list[Finding]) -> list[Finding]:
+    """Rows that memorise labels collapse too, and less regularisation would make that worse."""
+    if not any(finding.kind == "second_epoch" for finding in found):
+        return found
+    advice = "This model may be overfitting, so measure it with `recviz.ablate` first."
+    return [
+        f._replace(advice=advice) if f.kind == "collapse" and f.advice != _CALM else f
+        for f in found
+    ]
 
 
 def _unused_dims(subject: Subject, last: dict[int, dict[str, float]]) -> Iterator[Finding]:

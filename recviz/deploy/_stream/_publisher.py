@@ -20,7 +20,7 @@ from recviz.deltas import DeltaRows, ModelDeltaTracker, TrackingMode, merge, sel
 from recviz.deploy._ranks import Corner
 from recviz.deploy._stream import _directory
 from recviz.deploy._stream._format import ChangedValues, Entry, Header, StreamError, Update
-from recviz.deploy._stream._shards import Area, ModelRanks, Shard, checksum, survey
+from recviz.deploy._stream._shards import Area, Shard, StreamRanks, checksum, survey
 from recviz.model import bookkeeping, discover, where
 
 
@@ -177,7 +177,7 @@ class Publisher:
         self._model: nn.Module | None = model
         self._directory = place(directory)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
-        self._ranks = ranks = ModelRanks(model)
+        self._ranks = ranks = StreamRanks(model)
         self._lookups: LookupTracker | None = None
         self._mirrors: dict[Area, Mirror] = {}
         # An update that may or may not have reached the directory, and this rank's rows of it.

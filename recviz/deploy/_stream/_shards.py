@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recviz.deploy._ranks import Ranks
+from recviz.deploy._ranks import ModelRanks
 from recviz.deploy._stream._format import StreamError, TableShape, dtype_name
 from recviz.model import Table, Unreadable, discover, walk
 
@@ -149,21 +149,9 @@ def survey(model: nn.Module, skip: Sequence[str]) -> list[Shard]:
     return shards + list(_remappings(model, skip))
 
 
-def _group_of(model: nn.Module) -> Any:
-    for module in (each for place in walk(model) for each in (*place.wrappers, place.module)):
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return module.process_group
-        group = getattr(vars(module).get("_env"), "process_group", None)
-        if group is not None:
-            return group
-    return None
-
-
-class ModelRanks(Ranks):
-    """A model that is neither sharded nor in DDP belongs to this process alone."""
-
+class StreamRanks(ModelRanks):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(_group_of(model) if isinstance(model, nn.Module) else None, StreamError)
+        super().__init__(model, StreamError)
 
     def divide(
         self, find: Callable[[], Sequence[Shard]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from recviz._errors import warn
@@ -20,8 +19,8 @@ from recviz.deploy._stream._format import (
     Update,
     read_header,
 )
-from recviz.deploy._stream._shards import Area, ModelRanks, Shard, checksum, survey
-from recviz.model import bookkeeping
+from recviz.deploy._stream._shards import Area, Shard, StreamRanks, checksum, survey
+from recviz.model import writing
 
 State = Mapping[str, int | None]
 
@@ -70,7 +69,7 @@ class Subscriber:
         self._replica = replica
         self._directory = place(directory)
         self._skip = [skip] if isinstance(skip, str) else list(skip)
-        self._ranks = ModelRanks(replica)
+        self._ranks = StreamRanks(replica)
         self._last: Header | None = None
         self._warned = False
         # With `max_norm`, serving rewrites rows, so the stream is followed in a copy.
@@ -217,8 +216,7 @@ class Subscriber:
         return result
 
     def _apply(self, shards: Sequence[Shard], update: Update) -> None:
-        # Inference mode may write to tensors that were made in it, and to all others.
-        with bookkeeping(), torch.inference_mode():
+        with writing():
             for shard in shards:
                 target = self._copies.get(shard.area, shard.live)
                 if shard.area.table in update.rows:

@@ -18,6 +18,8 @@ from recviz.model._walk import Place
 
 ID_TYPES = (torch.int64, torch.int32)
 _NARROW_TYPES = (torch.int16, torch.int8, torch.uint8)
+# By the address of each storage that a trial writes to: what it held before, in host memory.
+true_weights: dict[int, Tensor] = {}
 
 
 class Unsupported(Exception):
@@ -95,7 +97,7 @@ class Table:
         """Of a whole row, whichever of its columns this rank holds."""
         columns = sum(stop - start for start, stop in self.columns)
         try:
-            held = sum(part.shape[1] * part.element_size() for part in self.parts())
+            held = sum(part.shape[1] * part.element_size() for part in self.storage())
         except Unreadable:
             return 4 * self.dim
         return held * self.dim // max(columns, 1)
@@ -118,14 +120,20 @@ class Table:
     def was_resized(self) -> bool:
         return False
 
-    def parts(self) -> list[Tensor]:
-        """The live storage, one [held, columns] view per column shard. May raise Unreadable."""
+    def storage(self) -> list[Tensor]:
+        """The live memory, one [held, columns] view per column shard. May raise Unreadable."""
         raise NotImplementedError
 
+    def parts(self) -> list[Tensor]:
+        """The weights: that `storage`, or while a trial writes to it, what it will get back."""
+        live = self.storage()
+        return [true_weights.get(part.data_ptr(), part) for part in live] if true_weights else live
+
     def read(self, rows: Tensor) -> Tensor:
-        """A copy of those rows as they are stored."""
+        """A copy of those rows as they are stored, on the table's device."""
         pieces = [take_rows(part, rows) for part in self.parts()]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+        found = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+        return found.to(self.storage()[0].device) if true_weights else found
 
     @property
     def stored(self) -> range:
@@ -144,7 +152,7 @@ class Table:
         return (rows >= span.start) & (rows < span.stop)
 
     def in_one_piece(self) -> Tensor | None:
-        """The live storage, if `read` does no more than pick its rows."""
+        """The weights, if `read` does no more than pick its rows."""
         parts = self.parts()
         return parts[0] if len(parts) == 1 else None
 

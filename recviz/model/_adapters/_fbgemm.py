@@ -128,7 +128,7 @@ class KernelTable(Table):
         return replace(super().traits(), on_out_of_range=outcome)
 
     def gradient_rows(self, gradient: Tensor) -> Tensor:
-        part, (kernel, index) = self.parts()[0], self.shards[0]
+        part, (kernel, index) = self.storage()[0], self.shards[0]
         start = kernel.module.weights_physical_offsets[index]
         return super().gradient_rows(gradient[start : start + part.numel()].view(part.shape))
 
@@ -139,7 +139,7 @@ class KernelTable(Table):
     def momenta(self) -> list[Tensor]:
         return [kernel.momentum(index) for kernel, index in self.shards]
 
-    def parts(self) -> list[Tensor]:
+    def storage(self) -> list[Tensor]:
         if not self.shards:
             raise Unreadable("this process holds none of its weights")
         return [kernel.view(index) for kernel, index in self.shards]
@@ -182,10 +182,10 @@ class PackedTable(KernelTable):
         start, end = kernel.module.index_remappings_array_offsets[index : index + 2].tolist()
         return remappings[start:end]
 
-    def parts(self) -> list[Tensor]:
+    def storage(self) -> list[Tensor]:
         if self._kind not in (*_FLOATS, *_BITS, "fp8"):
             raise Unreadable(f"{self._kind} rows cannot be decoded")
-        parts = super().parts()
+        parts = super().storage()
         if (len(self._remapping()) or len(parts[0])) != self.rows:
             raise Unreadable("it is pruned, and its remapping was not set before attaching")
         return parts

@@ -150,7 +150,7 @@ class InputSource(BatchSource):
 class ServedTable(Table):
     trains = False
 
-    def parts(self) -> list[Any]:
+    def storage(self) -> list[Any]:
         raise Unreadable("it is quantized and sharded for inference")
 
 

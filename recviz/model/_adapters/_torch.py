@@ -84,7 +84,7 @@ class ModuleTable(Table):
         weight = self.parameter()
         return weight is not None and weight.dim() == 2 and weight.shape[0] not in (0, self.rows)
 
-    def parts(self) -> list[Tensor]:
+    def storage(self) -> list[Tensor]:
         weight = self.parameter()
         # `detach` would let go of the GIL, which another thread could then keep for 5 ms.
         if weight is None or type(values := weight.data) is not Tensor:

@@ -1,0 +1,49 @@
+"""A result that shows itself as a figure with a few sentences below, in a notebook or a file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from recviz._storage import place
+from recviz.view._host import in_jupyter
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+
+class Report:
+    def plot(self) -> go.Figure:
+        raise NotImplementedError
+
+    def _sentences(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _paragraphs(self) -> str:
+        texts = (re.sub("`([^`]*)`", r"<code>\1</code>", escape(s)) for s in self._sentences())
+        lines = "".join(f'<p style="margin: 6px 0; max-width: 100ch">{text}</p>' for text in texts)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{lines}</div>'
+
+    def to_html(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
+        """Write the figure and the sentences as one file, which needs no network."""
+        from recviz.view._page import write_figure
+
+        file = place(path)
+        write_figure(file, str(title or file.stem), self.plot(), self._paragraphs())
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        if not in_jupyter():
+            return print(repr(self))
+        self.plot().show()
+        display({"text/html": self._paragraphs(), "text/plain": repr(self)}, raw=True)
+
+    def _display_(self) -> Any:
+        """What marimo shows."""
+        import marimo
+
+        return marimo.vstack([self.plot(), marimo.Html(self._paragraphs())])

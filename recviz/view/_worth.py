@@ -1,0 +1,202 @@
+"""What `ablate` returns, and its figure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from math import isfinite
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from recviz._names import clipped, format_bytes, printable, resolve
+from recviz.analysis._text import aligned
+from recviz.analysis._worth import VERDICTS, Effect, Gain, advice, effect_frame
+from recviz.view._charts import BLUE, GREY, LEGEND, ORANGE, RED, plain
+from recviz.view._report import Report
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+# The figure has at most this many tables, and the bands of this many.
+_MOST_TABLES, _MOST_OPENED = 24, 6
+_COLOURS = dict(zip(VERDICTS, (BLUE, GREY, ORANGE, RED), strict=True))
+
+
+def _gain_text(gain: Gain | None) -> str:
+    if gain is None:
+        return "-"
+    return f"{gain.value:+.2g}" + (f" ± {gain.error:.1g}" if gain.error else "")
+
+
+class Worth(Report):
+    """What each table is worth. Display it for the picture and the advice.
+
+    Attributes:
+        loss: The held-out loss of the model as it is.
+        notes: What was left out, and how far the loss can be trusted.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Effect],
+        measure_bands: Callable[[Sequence[str]], dict[str, list[Effect]]],
+        loss: float,
+        notes: Sequence[str],
+        repeated: Container[str],
+        is_alone: bool,
+    ) -> None:
+        self._tables, self._measure_bands, self._is_alone = tables, measure_bands, is_alone
+        self._bands: dict[str, list[Effect]] = {}
+        self.loss, self.notes, self._repeated = loss, tuple(notes), repeated
+
+    def tables(self) -> pl.DataFrame:
+        """A line per table, or per `field` of a table that has several.
+
+        `gain` is how much the held-out loss rises when its rows are replaced by their mean, and
+        `train_gain` the same for the training loss. `gain_error` is one standard error, or null if
+        the loss is one steady number. Beyond noise, a gain makes the `verdict` "needed" and a fall
+        "harmful", or "memorised" if training gains. Otherwise it is "no effect".
+        """
+        return effect_frame(self._tables).drop("min_count", "max_count")
+
+    def bands(self, tables: str | Iterable[str] | None = None) -> pl.DataFrame:
+        """As `tables`, for the rows with `min_count` to `max_count` training lookups.
+
+        Bands are measured when they are first asked for, so leave the model as it is until then,
+        and on several ranks ask on each. Their gains need not add up to their table's.
+
+        Args:
+            tables: Tables or fields. By default, those with an effect on either loss.
+        """
+        chosen = [effect for effect in self._tables if effect.matters]
+        if tables is not None:
+            known = {name: () for e in self._tables for name in (e.table, e.field) if name}
+            names = {resolve(n, known) for n in ([tables] if isinstance(tables, str) else tables)}
+            chosen = [effect for effect in self._tables if names & {effect.table, effect.field}]
+        self._open(chosen)
+        return effect_frame([band for effect in chosen for band in self._bands[effect.name]])
+
+    def _open(self, tables: Iterable[Effect]) -> None:
+        if new := [effect.name for effect in tables if effect.name not in self._bands]:
+            self._bands |= self._measure_bands(new)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """What to do, from the tables and from those bands that have been measured."""
+        return tuple(advice(self._tables, self._bands, self._repeated))
+
+    def plot(self) -> go.Figure:
+        """Bytes, gain and training gain, for each table and for the bands of those that gain or
+        lose most. On several ranks, it has only the bands that `bands()` has measured.
+        """
+        ranked = sorted(
+            self._tables,
+            key=lambda e: (not e.matters, -abs(e.gain.value) if e.matters else -e.bytes),
+        )
+        opened = [effect for effect in ranked[:_MOST_OPENED] if effect.matters]
+        if self._is_alone:
+            self._open(opened)
+        bands = {effect.name: self._bands.get(effect.name, []) for effect in opened}
+        return _figure(ranked[:_MOST_TABLES], bands, self.loss, len(ranked))
+
+    def _sentences(self) -> list[str]:
+        return [*self.advice, *(f"Note: {note}" for note in self.notes)]
+
+    def __repr__(self) -> str:
+        grid = [("table", "size", "gain", "training gain", "verdict")] + [
+            (e.name, format_bytes(e.bytes), _gain_text(e.gain), _gain_text(e.train_gain), e.verdict)
+            for e in self._tables
+        ]
+        lines = [f"recviz Worth: held-out loss {self.loss:.4g}", *aligned(grid), *self._sentences()]
+        return "\n".join(map(printable, lines))
+
+
+def _gain_bars(lines: Sequence[tuple[int, Effect]], gains: Sequence[Any]) -> dict[str, Any]:
+    errors = [2 * (gain.error or 0) for gain in gains]
+    return {
+        "x": [gain.value if isfinite(gain.value) else None for gain in gains],
+        "y": [y for y, _ in lines],
+        "error_x": {"array": errors, "thickness": 1, "width": 0, "color": "#333"},
+        "hovertext": list(map(_gain_text, gains)),
+    }
+
+
+def _figure(
+    tables: Sequence[Effect], bands: Mapping[str, Sequence[Effect]], loss: float, every: int
+) -> go.Figure:
+    import plotly.graph_objects as go
+    from plotly.subplots import make_subplots
+
+    from recviz.view._plots import titled
+
+    lines: list[Effect] = []
+    ticks, tops = [], []
+    for table in sorted(tables, key=lambda effect: -effect.gain.value):
+        tops.append(len(lines))
+        parts = list(reversed(bands.get(table.name, ())))
+        parts = parts if parts[1:] else []
+        lines += [table, *parts]
+        ticks.append(f"<b>{plain(clipped(table.name, 32))}</b>")
+        ticks += [f"{p.counts} lookup{'s' * (p.max_count != 1)}" for p in parts]
+    trains = tables[0].train_gain is not None
+    titles = ["Size", "Gain on held-out data", "Gain on training data"][: 2 + trains]
+    figure = make_subplots(
+        1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.03
+    )
+    for verdict, colour in _COLOURS.items():
+        some = [(y, line) for y, line in enumerate(lines) if line.verdict == verdict]
+        size = {
+            "x": [line.bytes for _, line in some],
+            "y": [y for y, _ in some],
+            "text": [format_bytes(line.bytes) for _, line in some],
+            "textposition": "outside",
+            "hovertext": [f"{line.rows:,} rows" for _, line in some],
+        }
+        panels = [size, _gain_bars(some, [line.gain for _, line in some])]
+        if trains:
+            panels.append(_gain_bars(some, [line.train_gain for _, line in some]))
+        for column, bars in enumerate(panels if some else (), start=1):
+            bar = go.Bar(
+                **bars,
+                **{"name": verdict, "legendgroup": verdict, "showlegend": column == 1},
+                **{"orientation": "h", "hoverinfo": "text+name", "constraintext": "none"},
+                marker={"color": colour, "line_width": 0},
+                width=[0.8 if y in tops else 0.45 for y, _ in some],
+            )
+            figure.add_trace(bar, 1, column)
+    figure.update_annotations(font_size=13)
+    for y in tops[1:]:
+        figure.add_hline(y - 0.5, line={"color": "#ccd2d9", "width": 1})
+    for y, line in enumerate(lines):
+        text = f"{line.gain.value:+.2g}" if isfinite(line.gain.value) else "no finite loss"
+        where = {"x": 1, "xref": "x2 domain", "y": y, "yref": "y2", "xanchor": "right"}
+        figure.add_annotation(where, text=text, showarrow=False, font_size=11)
+    gains = [g for line in lines for g in (line.gain, line.train_gain) if g and isfinite(g.value)]
+    ends = [0.0, *(g.value + side * 2 * (g.error or 0) for g in gains for side in (-1, 1))]
+    span = max(ends) - min(ends) or 1
+    scale = [min(ends) - 0.04 * span, max(ends) + 0.3 * span]
+    figure.update_xaxes(range=scale, zerolinecolor="#66707c", zerolinewidth=1, showgrid=False)
+    largest = max(line.bytes for line in lines)
+    figure.update_xaxes(col=1, range=[0, 1.35 * largest], showticklabels=False, zeroline=False)
+    figure.update_yaxes(
+        tickvals=list(range(len(lines))),
+        ticktext=[f"{tick}  " for tick in ticks],
+        range=[len(lines) - 0.4, -0.6],
+        showgrid=False,
+        zeroline=False,
+    )
+    height = 21 * len(lines) + 10
+    figure.update_layout(
+        barmode="overlay",
+        height=height + 170,
+        margin={"t": 105, "b": 65},
+        plot_bgcolor="#f5f7f9",
+        legend=LEGEND | {"y": -28 / height, "yanchor": "top"},
+    )
+    return titled(
+        figure,
+        "What each table is worth",
+        f"Gain is how far the loss, now {loss:.4g}, rises when rows are replaced by their mean.",
+        "Lines reach two errors." if any(gain.error for gain in gains) else "",
+        f"{len(tables)} of {every:,} tables are shown." if every > len(tables) else "",
+    )
