@@ -390,7 +390,7 @@ def test_a_table_that_the_run_skipped_is_named():
 def test_the_picture_has_the_frames_figures_and_names_stay_text(tmp_path):
     task, run = trained(3)
     worth = recviz.ablate(task.model, run, task.held_out, task.training)
-    figure, frames = worth.plot(), (worth.tables(), worth.bands())
+    figure, frames = worth.plot(), (worth.tables(), worth.bands("device"))
     for axis, column in (("x", "bytes"), ("x2", "gain"), ("x3", "train_gain")):
         drawn = {x for bar in figure.data if bar.xaxis == axis for x in bar.x}
         assert drawn == {value for frame in frames for value in frame[column]}

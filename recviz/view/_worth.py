@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from math import isfinite
+from math import floor, isfinite, log10
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -17,8 +17,8 @@ from recviz.view._report import Report
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
-# The figure has at most this many tables, and the bands of this many.
-_MOST_TABLES, _MOST_OPENED = 24, 6
+# The figure has at most this many tables, and the bands of this many with this share of the bytes.
+_MOST_TABLES, _MOST_OPENED, _OPENED_SHARE = 24, 6, 0.01
 _COLOURS = dict(zip(VERDICTS, (BLUE, GREY, ORANGE, RED), strict=True))
 
 
@@ -86,14 +86,15 @@ class Worth(Report):
         return tuple(advice(self._tables, self._bands, self._repeated))
 
     def plot(self) -> go.Figure:
-        """Bytes, gain and training gain, for each table and for the bands of those that gain or
-        lose most. On several ranks, it has only the bands that `bands()` has measured.
+        """Bytes, gain and training gain, for each table and for the bands of the large ones that
+        matter. On several ranks, it has only the bands that `bands()` has measured.
         """
         ranked = sorted(
             self._tables,
             key=lambda e: (not e.matters, -abs(e.gain.value) if e.matters else -e.bytes),
         )
-        opened = [effect for effect in ranked[:_MOST_OPENED] if effect.matters]
+        least = _OPENED_SHARE * sum(effect.bytes for effect in ranked)
+        opened = [e for e in ranked[:_MOST_TABLES] if e.matters and e.bytes >= least][:_MOST_OPENED]
         if self._is_alone:
             self._open(opened)
         bands = {effect.name: self._bands.get(effect.name, []) for effect in opened}
@@ -121,6 +122,25 @@ def _gain_bars(lines: Sequence[tuple[int, Effect]], gains: Sequence[Any]) -> dic
     }
 
 
+def _label(figure: go.Figure, column: int, gains: Sequence[Any], words: Sequence[str]) -> None:
+    """Scale a panel to its gains, and write each beside its bar."""
+    ends = [
+        [g.value + side * 2 * (g.error or 0) if isfinite(g.value) else 0 for side in (-1, 1)]
+        for g in gains
+    ]
+    low, high = min(0, *(end[0] for end in ends)), max(0, *(end[1] for end in ends))
+    span = high - low or 1
+    digits = max(2 - floor(log10(span / 1.5)), 0)
+    for y, (gain, word) in enumerate(zip(gains, words, strict=True)):
+        number = f"{round(gain.value, digits) + 0:+.{digits}f}"
+        where = {"x": max(ends[y][1], 0), "y": y, "xref": f"x{column}", "yref": f"y{column}"}
+        figure.add_annotation(
+            where, text=number + word, xanchor="left", xshift=3, showarrow=False, font_size=11
+        )
+    scale = [low - 0.04 * span, high + (0.75 if words[0] else 0.45) * span]
+    figure.update_xaxes(col=column, range=scale, zerolinecolor="#66707c", zerolinewidth=1)
+
+
 def _figure(
     tables: Sequence[Effect], bands: Mapping[str, Sequence[Effect]], loss: float, every: int
 ) -> go.Figure:
@@ -141,7 +161,12 @@ def _figure(
     trains = tables[0].train_gain is not None
     titles = ["Size", "Gain on held-out data", "Gain on training data"][: 2 + trains]
     figure = make_subplots(
-        1, len(titles), shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.03
+        1,
+        len(titles),
+        shared_yaxes=True,
+        subplot_titles=titles,
+        horizontal_spacing=0.02,
+        column_widths=[1, 2, 1.1][: len(titles)],
     )
     for verdict, colour in _COLOURS.items():
         some = [(y, line) for y, line in enumerate(lines) if line.verdict == verdict]
@@ -167,17 +192,13 @@ def _figure(
     figure.update_annotations(font_size=13)
     for y in tops[1:]:
         figure.add_hline(y - 0.5, line={"color": "#ccd2d9", "width": 1})
-    for y, line in enumerate(lines):
-        text = f"{line.gain.value:+.2g}" if isfinite(line.gain.value) else "no finite loss"
-        where = {"x": 1, "xref": "x2 domain", "y": y, "yref": "y2", "xanchor": "right"}
-        figure.add_annotation(where, text=text, showarrow=False, font_size=11)
-    gains = [g for line in lines for g in (line.gain, line.train_gain) if g and isfinite(g.value)]
-    ends = [0.0, *(g.value + side * 2 * (g.error or 0) for g in gains for side in (-1, 1))]
-    span = max(ends) - min(ends) or 1
-    scale = [min(ends) - 0.04 * span, max(ends) + 0.3 * span]
-    figure.update_xaxes(range=scale, zerolinecolor="#66707c", zerolinewidth=1, showgrid=False)
+    gains = [line.gain for line in lines]
+    _label(figure, 2, gains, [f"  {line.verdict}" for line in lines])
+    if trains:
+        _label(figure, 3, [line.train_gain for line in lines], [""] * len(lines))
     largest = max(line.bytes for line in lines)
-    figure.update_xaxes(col=1, range=[0, 1.35 * largest], showticklabels=False, zeroline=False)
+    figure.update_xaxes(col=1, range=[0, 1.6 * largest], showticklabels=False, zeroline=False)
+    figure.update_xaxes(showgrid=False, nticks=5)
     figure.update_yaxes(
         tickvals=list(range(len(lines))),
         ticktext=[f"{tick}  " for tick in ticks],
@@ -196,7 +217,7 @@ def _figure(
     return titled(
         figure,
         "What each table is worth",
-        f"Gain is how far the loss, now {loss:.4g}, rises when rows are replaced by their mean.",
-        "Lines reach two errors." if any(gain.error for gain in gains) else "",
+        f"Gain is how far the loss, now {loss:.4g}, rises when the table's mean replaces the rows.",
+        "Thin lines are ±2 errors." if any(gain.error for gain in gains) else "",
         f"{len(tables)} of {every:,} tables are shown." if every > len(tables) else "",
     )
