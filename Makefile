@@ -80,7 +80,7 @@ browser: setup
 	$(BIN)/pytest -m browser
 
 bench: setup
-	for name in live answers trackers plain scale logs dedup offline; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in live answers trackers plain scale logs dedup offline compress stream; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # With the Python at hand, which needs only torch and numpy. Its setuptools may be too old to read
 # pyproject.toml, so the compiler is called as setup.py would call it.

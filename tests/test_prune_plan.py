@@ -220,3 +220,24 @@ def test_a_run_without_training_is_ranked_by_its_other_lookups():
     with recviz.track(model) as tracker, torch.no_grad():
         model(torch.tensor([30, 30, 31, 7, 7, 7]))
     assert tracker.snapshot().prune_plan(2).kept("embedding").to_list() == [7, 30]
+
+
+def test_your_own_scores():
+    (run, merits), scores = recorded(), torch.randint(0, 9, (30,)).float().requires_grad_()
+    counts = merits["count"]["a"]
+    best = sorted(range(30), key=lambda row: (-scores[row], -counts[row], row))
+    for given in (scores, scores.tolist(), scores.detach().numpy()):
+        for keep in (7, {"a": 7}, "56B"):
+            plan = run.prune_plan(keep, by={"a": given})
+            assert plan.kept("a").to_list() == sorted(best[:7])
+            assert plan.num_rows_post_pruning == {"a": 7, "b": 12, "idle": 5}
+            assert plan.tables()["share_served"][0] == sum(counts[row] for row in best[:7]) / 20
+    for keep, by, text in [
+        (7, {"a": torch.rand(900)}, "shape .900,.. Give one number for each of its 30 rows"),
+        (7, {"a": scores / 0 * 0}, "Row 0 of 'a' has no score"),
+        (7, scores, "which table"),
+        ({"b": 2}, {"a": scores}, "no scores for it"),
+    ]:
+        with pytest.raises(ValueError, match=text) as caught:
+            run.prune_plan(keep, by=by)
+        assert len(str(caught.value)) < 200

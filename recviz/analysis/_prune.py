@@ -6,17 +6,20 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from recviz._errors import RecvizWarning
-from recviz._names import listing, parse_bytes, resolve, short_names
+from recviz._names import clipped, listing, parse_bytes, resolve, short_names
 from recviz.analysis._text import aligned
+from recviz.count._estimates import weights_of
 from recviz.count._summary import Summary, TableSummary
 
 Keep = float | int | str
+# The name of a ranking, or by table a score for each row.
+_By = str | dict[str, np.ndarray]
 _RANKINGS = ("count", "recency", "drift")
 _FORMS = 'Give a share such as 0.25, a number of rows such as 1000, or bytes such as "10MB".'
 _COLUMNS = {
@@ -66,7 +69,7 @@ class PrunePlan:
     def share_served(self) -> float:
         """The share of the lookups that rows are ranked by which were of kept rows."""
         choices = self._choices.values()
-        return sum(c.served for c in choices) / sum(c.lookups for c in choices)
+        return sum(c.served for c in choices) / max(sum(c.lookups for c in choices), 1)
 
     def kept(self, table: str) -> pl.Series:
         """The rows that `table` keeps, sorted."""
@@ -135,7 +138,38 @@ def _merit(table: TableSummary, by: str) -> np.ndarray:
     return stats.drift
 
 
-def _spend(keep: str, tables: Sequence[TableSummary], by: str) -> list[int]:
+def _scores(by: Any, summary: Summary) -> dict[str, np.ndarray]:
+    if not isinstance(by, Mapping) and len(summary.tables) > 1:
+        raise ValueError("`by` does not say which table it scores. Give a dict: {table: scores}.")
+    found = {}
+    for name, given in by.items() if isinstance(by, Mapping) else [(summary.tables[0].name, by)]:
+        table = summary.named(name)
+        scores = np.asarray(given.detach().cpu().double() if hasattr(given, "detach") else given)
+        if scores.shape != (table.rows,) or scores.dtype.kind not in "biuf":
+            raise ValueError(
+                f"The scores for {table.name!r} are {scores.dtype} of shape {scores.shape}. Give "
+                f"one number for each of its {table.rows:,} rows."
+            )
+        if np.isnan(scores := scores.astype(np.float64)).any():
+            row = np.isnan(scores).argmax()
+            raise ValueError(f"Row {row} of {table.name!r} has no score. Give -inf to prune it.")
+        found[table.name] = scores
+    return found
+
+
+def _ranked(table: TableSummary, by: _By) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that have a merit, rising; their lookups; and that merit."""
+    stats = table.row_stats
+    if isinstance(by, str):
+        return stats.row, stats.lookups, _merit(table, by)
+    if table.name not in by:
+        raise ValueError(f"`keep` prunes {table.name!r}, and `by` has no scores for it. Give some.")
+    lookups = np.zeros(table.rows, np.int64)
+    lookups[stats.row] = stats.lookups * weights_of(table, stats, table.popularity.heavy)
+    return np.arange(table.rows), lookups, by[table.name]
+
+
+def _spend(keep: str, tables: Sequence[TableSummary], by: _By) -> list[int]:
     """How many rows each table gets of a budget in bytes."""
     if not keep.strip().lower().endswith("b"):
         raise ValueError(f"keep={keep!r} is text without a unit. {_FORMS}")
@@ -145,10 +179,9 @@ def _spend(keep: str, tables: Sequence[TableSummary], by: str) -> list[int]:
         raise ValueError(
             f"keep={keep!r} is too little: a table needs one row, so give {widths.sum()}B or more."
         )
-    merit = np.concatenate([_merit(table, by) for table in tables])
-    lookups = np.concatenate([table.row_stats.lookups for table in tables])
-    owners = np.repeat(np.arange(len(tables)), [len(table.row_stats) for table in tables])
-    owners = owners[np.lexsort((-lookups, -merit))]
+    rows, lookups, merit = zip(*(_ranked(table, by) for table in tables), strict=True)
+    owners = np.repeat(np.arange(len(tables)), list(map(len, rows)))
+    owners = owners[np.lexsort((-np.concatenate(lookups), -np.concatenate(merit)))]
     # Each table's best row is paid for already.
     owners = np.delete(owners, np.unique(owners, return_index=True)[1])
     sizes = np.ones(len(tables), np.int64)
@@ -165,7 +198,7 @@ def _spend(keep: str, tables: Sequence[TableSummary], by: str) -> list[int]:
     return sizes.tolist()
 
 
-def _sizes(keep: object, tables: Sequence[TableSummary], by: str) -> list[int]:
+def _sizes(keep: object, tables: Sequence[TableSummary], by: _By) -> list[int]:
     if isinstance(keep, str):
         return _spend(keep, tables, by)
     if isinstance(keep, bool) or not isinstance(keep, Real):
@@ -179,14 +212,15 @@ def _sizes(keep: object, tables: Sequence[TableSummary], by: str) -> list[int]:
     return [max(1, round(float(keep) * table.rows)) for table in tables]
 
 
-def _choose(table: TableSummary, size: int, by: str) -> _KeptOfTable:
+def _choose(table: TableSummary, size: int, by: _By) -> _KeptOfTable:
     kept, served = None, table.lookups
     if size < table.rows:
-        rows, lookups = table.row_stats.row, table.row_stats.lookups
+        rows, lookups, merit = _ranked(table, by)
         # The sort is stable and the lines are in row order, so the lower row wins a full tie.
-        best = np.lexsort((-lookups, -_merit(table, by)))[:size]
+        best = np.lexsort((-lookups, -merit))[:size]
         unread = np.setdiff1d(np.arange(size), rows, assume_unique=True)[: size - len(best)]
-        kept, served = np.sort(np.concatenate([rows[best], unread])), int(lookups[best].sum())
+        kept = np.sort(np.concatenate([rows[best], unread]))
+        served = round(table.lookups * int(lookups[best].sum()) / max(int(lookups.sum()), 1))
     return _KeptOfTable(table.aliases, table.rows, kept, table.row_bytes, table.lookups, served)
 
 
@@ -208,10 +242,14 @@ def _spare_direct(sizes: dict[str, int], tables: Mapping[str, TableSummary], ask
 
 
 def plan(
-    summary: Summary, keep: Keep | Mapping[str, Keep], by: str, despite_direct_reads: bool
+    summary: Summary, keep: Keep | Mapping[str, Keep], by: Any, despite_direct_reads: bool
 ) -> PrunePlan:
-    if by not in _RANKINGS:
-        raise ValueError(f'by={by!r} is not a ranking. Use "count", "recency" or "drift".')
+    if isinstance(by, str) and by not in _RANKINGS:
+        raise ValueError(
+            f'by={clipped(by, 40)!r} is not a ranking. Use "count", "recency" or "drift", or a '
+            "score for each row."
+        )
+    by, is_scored = (by, False) if isinstance(by, str) else (_scores(by, summary), True)
     if not all(table.dim for table in summary.tables):
         raise ValueError("A profile has no weights to prune. See `run.sizing()` for its sizes.")
     if missing := [rank.rank for rank in summary.ranks if rank.status == "missing"]:
@@ -220,7 +258,7 @@ def plan(
             "job. Pass `log_dir` to track on every rank, and plan from `recviz.load(log_dir)`."
         )
     tables = {table.name: _in_training(table) for table in summary.tables}
-    if not any(table.lookups for table in summary.tables):
+    if not is_scored and not any(table.lookups for table in summary.tables):
         direct = any(table.traits.read_directly for table in summary.tables)
         mend = "The model reads its tables directly." if direct else "Run the tracked model first."
         raise ValueError(f"This Run has no lookups to rank rows by. {mend}")
@@ -232,8 +270,9 @@ def plan(
                 raise ValueError(f"`keep` names {name!r} twice. Name it once.")
             (sizes[name],) = _sizes(value, [tables[name]], by)
     else:
-        sizes = dict(zip(tables, _sizes(keep, list(tables.values()), by), strict=True))
-    if not despite_direct_reads:
+        pruned = [name for name in tables if not is_scored or name in by]
+        sizes = dict(zip(pruned, _sizes(keep, [tables[n] for n in pruned], by), strict=True))
+    if not (despite_direct_reads or is_scored):
         _spare_direct(sizes, tables, asked=isinstance(keep, (Mapping, str)))
     mixed = [
         table.name
@@ -249,4 +288,5 @@ def plan(
             RecvizWarning,
             stacklevel=3,
         )
-    return PrunePlan(by, {n: _choose(t, sizes.get(n, t.rows), by) for n, t in tables.items()})
+    choices = {name: _choose(t, sizes.get(name, t.rows), by) for name, t in tables.items()}
+    return PrunePlan("your scores" if is_scored else by, choices)

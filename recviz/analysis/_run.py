@@ -267,7 +267,7 @@ class Run:
     def prune_plan(
         self,
         keep: _prune.Keep | Mapping[str, _prune.Keep],
-        by: str = "count",
+        by: str | Mapping[str, Any] | Any = "count",
         *,
         despite_direct_reads: bool = False,
     ) -> _prune.PrunePlan:
@@ -279,7 +279,8 @@ class Run:
                 gives any of these by table, and keeps the tables that it leaves out whole.
             by: "count" (lookups), "recency" (the last step with one) or "drift". Ties go to the row
                 with more lookups, then to the lower row. Rows never looked up come last. Where a
-                table has lookups in training, those in evaluation are left out.
+                table has lookups in training, those in evaluation are left out. Or your own
+                scores, the highest kept first: `{table: an array with a number for each row}`.
             despite_direct_reads: Prune a table that is `read_directly` by its lookups all the
                 same. Otherwise it is kept whole, or refused where `keep` would have it pruned.
         """

@@ -63,10 +63,13 @@ class Effect(NamedTuple):
 
     @property
     def counts(self) -> str:
-        least, most = self.min_count, self.max_count
-        if most is None:
-            return f"{least:,} or more"
-        return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+        return counts_text(self.min_count, self.max_count)
+
+
+def counts_text(least: int, most: int | None) -> str:
+    if most is None:
+        return f"{least:,} or more"
+    return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def effect_frame(effects: Sequence[Effect]) -> pl.DataFrame:
@@ -138,4 +141,5 @@ def advice(
         idle = sum(b.bytes for e in some for b in bands.get(e.name, ()) if b.verdict != NEEDED)
         total = format_bytes(sum(effect.bytes for effect in some))
         spare = f" Of those {total}, {format_bytes(idle)} are in bands that show no gain."
+        spare += " `recviz.deploy.compress` saves those, and more."
         yield f"Keep {_names(some)}.{spare if idle else ''}"

@@ -7,6 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recviz.deploy._compress._file import load_compressed
+    from recviz.deploy._compress._result import Compressed
+    from recviz.deploy._compress._search import compress
     from recviz.deploy._export import export, register_processor, restore
     from recviz.deploy._masked import masked
     from recviz.deploy._pruned import load_pruned, save_pruned
@@ -17,12 +20,15 @@ if TYPE_CHECKING:
     from recviz.deploy._stream._subscriber import Subscriber
 
 __all__ = [
+    "Compressed",
     "Published",
     "Publisher",
     "StreamError",
     "Subscriber",
     "compact",
+    "compress",
     "export",
+    "load_compressed",
     "load_pruned",
     "masked",
     "register_processor",
@@ -33,11 +39,14 @@ __all__ = [
 
 # Loaded on first use, so that streaming a plain PyTorch model needs no TorchRec.
 _HOMES = {
+    "Compressed": "recviz.deploy._compress._result",
     "Published": "recviz.deploy._stream._publisher",
     "Publisher": "recviz.deploy._stream._publisher",
     "StreamError": "recviz.deploy._stream._format",
     "Subscriber": "recviz.deploy._stream._subscriber",
     "compact": "recviz.deploy._stream._directory",
+    "compress": "recviz.deploy._compress._search",
+    "load_compressed": "recviz.deploy._compress._file",
     "export": "recviz.deploy._export",
     "load_pruned": "recviz.deploy._pruned",
     "masked": "recviz.deploy._masked",

@@ -5,37 +5,27 @@ docs/pruning.md specifies the file.
 
 from __future__ import annotations
 
-import json
 import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from shutil import copyfileobj
-from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, NamedTuple
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from recviz import _storage
-from recviz._errors import warn
-from recviz._names import listing
-from recviz._storage import Place, despite_stale_handles, write_whole
+from recviz._storage import Place
+from recviz.deploy._layout import ModelLayout, check_fit, divide, saved_copy
 from recviz.deploy._masked import held_range, kept_rows, live_parts
 from recviz.deploy._ranks import Corner, Ranks
-from recviz.deploy._shrink import ModelLayout, divide, holds_tables, is_sharded, slots_of
-from recviz.deploy._tensor_file import digest, pieces
+from recviz.deploy._shrink import holds_tables, is_sharded, slots_of
+from recviz.deploy._tensor_file import ModelFormat
 from recviz.model import Table, bookkeeping, discover, world
 
 if TYPE_CHECKING:
     from recviz.analysis._prune import PrunePlan
 
-VERSION = 1
-_KEY = "recviz.pruned"
+FORMAT = ModelFormat("pruned", 1, "save_pruned")
 
 
 class PrunedFile(NamedTuple):
@@ -55,41 +45,12 @@ def write(path: Place, contents: PrunedFile) -> None:
         for part in ("state", "transient", "kept")
         for name, tensor in getattr(contents, part).items()
     }
-    data = pieces(_KEY, json.dumps({"version": VERSION, "rows": contents.rows}), tensors)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, data, f".pruned-{uuid.uuid4().hex}.tmp")
+    FORMAT.write(path, {"rows": contents.rows}, tensors)
 
 
-@contextmanager
-def _on_disk(path: Place) -> Iterator[Path]:
-    with path.open("rb") as file:  # Python's errors name the path and cause; safetensors' may not.
-        if isinstance(path, Path):
-            yield path
-            return
-        with NamedTemporaryFile() as copy:
-            copyfileobj(file, copy, 1 << 26)
-            copy.flush()
-            yield Path(copy.name)
-
-
-@despite_stale_handles
 def read(path: Place) -> PrunedFile:
-    """Raises ValueError unless the file is whole, ours and of a known version."""
-    mend = "Write it again with `save_pruned`."
-    try:
-        with _on_disk(path) as local, safetensors.safe_open(local, "pt") as file:
-            metadata = file.metadata() or {}
-            if _KEY not in metadata:
-                raise ValueError(f"{path} holds no pruned model. Give a file from `save_pruned`.")
-            header = json.loads(metadata[_KEY])
-            if header["version"] > VERSION:
-                raise ValueError(
-                    f"{path} has format version {header['version']}, and this recviz reads up to "
-                    f"{VERSION}. Upgrade recviz."
-                )
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-        if digest(metadata[_KEY], tensors) != metadata["sha256"]:
-            raise ValueError(f"{path} is corrupted: it does not match its SHA-256. {mend}")
+    header, tensors = FORMAT.read(path)
+    with FORMAT.refusing(path):
         contents = PrunedFile({}, {}, {}, header["rows"])
         parts = {"state": contents.state, "transient": contents.transient, "kept": contents.kept}
         for key, tensor in tensors.items():
@@ -99,23 +60,12 @@ def read(path: Place) -> PrunedFile:
             kept = contents.kept[name]
             sized = (kept.dtype, kept.shape) == (torch.int64, contents.state[name].shape[:1])
             if not (sized and kept[0] >= 0 and kept[-1] < rows and (kept.diff() > 0).all()):
-                raise ValueError(f"{path} has no valid list of rows for {name!r}. {mend}")
-    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError) as error:
-        raise ValueError(f"{path} is truncated, corrupted or foreign ({error}). {mend}") from error
+                raise ValueError(f"{path} has no valid list of rows for {name!r}. {FORMAT.mend}")
     return contents
 
 
 # Every served dtype keeps values, or their scale and bias, in fp16.
 _LARGEST = torch.finfo(torch.float16).max
-
-
-def _copy(name: str, tensor: Tensor) -> Tensor:
-    if tensor.is_meta or type(tensor.detach()) is not Tensor or tensor.layout != torch.strided:
-        raise ValueError(
-            f"{name!r} is on the meta device, distributed or sparse, so it cannot be saved. "
-            "Pass a model that holds it as an ordinary tensor."
-        )
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _pieces(key: str, table: Table, rows: Tensor) -> dict[Corner, Tensor]:
@@ -158,20 +108,20 @@ def _all_but_rows(
     """Fills `contents`, and returns the rows that are still to be read for it, by key."""
     tables = discover(model).tables
     kept = kept_rows(plan, tables)
-    for place in layout.others:
-        if type(place.module).get_extra_state is not nn.Module.get_extra_state:
-            warn(f"The extra state of {place.path or 'the model'!r} is not saved. Set it yourself.")
-    contents.state.update({name: _copy(name, tensor) for name, tensor in layout.dense.items()})
+    layout.warn_of_extra_state()
+    contents.state.update({name: saved_copy(name, tensor) for name, tensor in layout.dense.items()})
     contents.transient.update(
-        {name: _copy(name, buffers) for name, buffers in layout.transient.items()}
+        {name: saved_copy(name, buffers) for name, buffers in layout.transient.items()}
     )
     by_key = {f"{name}.weight": t for t in tables for name in (t.name, *t.aliases)}
     prefixes = tuple(place.below("") for place in layout.collections)
     for key, table in by_key.items():
         if table in kept and not key.startswith(prefixes):
             raise ValueError(
-                f"{table.name!r} is not in a collection that `shrink` can make smaller. Keep it "
-                "whole, by giving `prune_plan` a `keep` dict without it."
+                f"{table.name!r} is not in a collection that `shrink` can make smaller. Use "
+                "`recviz.deploy.compress`, which takes plain tables too."
+                + " Or give `prune_plan` a `keep` dict without it."
+                * bool(prefixes)
             )
     wanted = {}
     for key, table in by_key.items():
@@ -184,22 +134,6 @@ def _all_but_rows(
 
 def _shape(shape: tuple[int, ...], rows: int | None) -> str:
     return f"{tuple(shape)}" + ("" if rows is None else f" pruned from {rows:,} rows")
-
-
-def _check_fit(path: _storage.Place, found: dict[str, str], wanted: dict[str, str]) -> None:
-    problems = [
-        f"{name!r} is {found[name]} in the file and {wanted[name]} in the model"
-        for name in wanted
-        if found.get(name, wanted[name]) != wanted[name]
-    ][:3]
-    for owner, these, other in (("file", found, wanted), ("model", wanted, found)):
-        if extra := [name for name in these if name not in other]:
-            problems.append(f"only the {owner} has {listing(extra)}")
-    if problems:
-        raise ValueError(
-            f"{path} was made for other shapes: {'; '.join(problems)}. Shrink the model that it "
-            "was saved from, with the same plan's `num_rows_post_pruning`. Nothing was loaded."
-        )
 
 
 def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -230,7 +164,8 @@ def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
             targets[name], wanted[name] = tensor, _shape(tensor.shape, None)
             if name in transient:
                 state[name], found[name] = transient[name], _shape(transient[name].shape, None)
-    _check_fit(file, found, wanted)
+    mend = "Shrink the model that it was saved from, with that plan's `num_rows_post_pruning`."
+    check_fit(file, found, wanted, mend)
     stored = {}
     for name, slot in slots.items():
         if not state[name].abs().max().item() <= _LARGEST:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,10 +56,11 @@ class Segment:
         every = len(self.span) - (self.padding_row is not None)
         return int(inside.sum() if band.min_count else every - (~inside).sum())
 
-    def bands(self) -> list[Band]:
+    def bands(self, edges: Sequence[int] = ()) -> list[Band]:
         """Those that have any rows."""
-        ends = [*(edge - 1 for edge in self.edges[1:]), None]
-        return [band for band in map(Band, self.edges, ends) if self.size(band)]
+        edges = edges or self.edges
+        ends = [*(edge - 1 for edge in edges[1:]), None]
+        return [band for band in map(Band, edges, ends) if self.size(band)]
 
     def mask(self, band: Band) -> np.ndarray:
         """Which of the rows that this process holds are in the band."""
@@ -150,7 +151,7 @@ class Survey:
             if why := next(filter(None, (*whys, absent)), None):
                 self.left_out[table.name] = why
 
-    def segments(self, wanted: str | Iterable[str] | None = None) -> list[Segment]:
+    def segments(self, wanted: str | Iterable[str] | None, by_field: bool = True) -> list[Segment]:
         """Those of the `wanted` tables and fields; by default of all that are not left out."""
         names = {table.name: table.aliases for table in self.tables}
         fields = {f.name: t.name for t in self._run._summary.tables for f in t.fields}
@@ -169,7 +170,7 @@ class Survey:
         return [
             segment
             for table in usable
-            for segment in self._divide(table)
+            for segment in self._divide(table, by_field)
             if (table.name, None) in chosen or (table.name, segment.field) in chosen
         ]
 
@@ -189,7 +190,7 @@ class Survey:
         (np.add if table.is_replica else np.maximum).at(merged, places, known)
         return np.stack([rows, *merged.T[1:]])
 
-    def _divide(self, table: Table) -> Iterator[Segment]:
+    def _divide(self, table: Table, by_field: bool) -> Iterator[Segment]:
         summary, name = self._run._with_rows(table.name), self._short[table.name]
         if (summary.rows, summary.dim) != (table.rows, table.dim):
             raise ValueError(
@@ -199,7 +200,7 @@ class Survey:
         least = min(summary.popularity.heavy, summary.lookups + 1) if summary.sample_level else 0
         heavy = max(self.ranks.each(lambda: int(least)))
         row_bytes = max(self.ranks.each(lambda: table.row_bytes if table.held else 0))
-        fields = max(self.ranks.each(lambda: summary.fields), key=len)
+        fields = max(self.ranks.each(lambda: summary.fields), key=len) if by_field else ()
         if heavy:
             self.notes[
                 f"Counts of {name!r} are sampled, so its only bands are the rows with {heavy:,} "

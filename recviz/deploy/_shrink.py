@@ -4,8 +4,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from recviz._names import resolve
 from recviz._stack import require_torchrec
-from recviz.model import Place, Table, discover, overrides_forward, unwrap, walk
+from recviz.deploy._layout import ModelLayout, divide
+from recviz.model import Table, discover, overrides_forward, unwrap
 from recviz.sparse import expand
 
 require_torchrec()
@@ -44,30 +45,6 @@ def is_sharded(module: nn.Module) -> bool:
 def holds_tables(module: nn.Module) -> bool:
     """Whether a trained model's module is saved row by row, and not through its parameters."""
     return is_shrinkable(module) or is_sharded(module)
-
-
-@dataclass
-class ModelLayout:
-    collections: list[Place] = field(default_factory=list)
-    # Every other module, and its tensors by name: those in `state_dict`, and those left out of it.
-    others: list[Place] = field(default_factory=list)
-    dense: dict[str, Tensor] = field(default_factory=dict)
-    transient: dict[str, Tensor] = field(default_factory=dict)
-
-
-def divide(model: nn.Module, is_collection: Callable[[Any], object]) -> ModelLayout:
-    layout = ModelLayout()
-    for place in walk(model, lambda place, _: not is_collection(place.module)):
-        module = place.module
-        if is_collection(module):
-            layout.collections.append(place)
-            continue
-        layout.others.append(place)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                transient = name in module._non_persistent_buffers_set
-                (layout.transient if transient else layout.dense)[place.below(name)] = tensor
-    return layout
 
 
 DTYPES = {"int8": DataType.INT8, "int4": DataType.INT4, "fp16": DataType.FP16}
@@ -261,16 +238,11 @@ def _check_modules(layout: ModelLayout) -> None:
                 "This model is sharded or shrunk already. `shrink` needs only shapes: build the "
                 "float model again, on the meta device if it is large, and pass that."
             )
-        for name, value in vars(place.module).items():
-            if isinstance(value, Tensor) and value.is_meta:
-                raise ValueError(
-                    f"{place.below(name)!r} is on the meta device, and is neither a parameter nor "
-                    "a buffer, so no file will fill it. Make it one with `register_buffer`."
-                )
+    layout.check_can_be_filled()
     if not layout.collections:
         raise ValueError(
             "This model has no float EmbeddingBagCollection with TorchRec's own `forward`, which "
-            "is what `shrink` replaces. `masked` works on other tables too."
+            "is what `shrink` replaces. `recviz.deploy.compress` makes other tables smaller."
         )
 
 
@@ -283,8 +255,8 @@ def _check_table(table: Table, rows: Any, dtype: Any, quantized: bool) -> None:
         raise ValueError(
             f"{table.name!r} cannot shrink: only tables that belong to EmbeddingBagCollections "
             "alone can, and not those of an EmbeddingCollection, a plain module, a subclass with "
-            "its own `forward`, or one tied to another layer. Keep it whole, by giving "
-            "`prune_plan` a `keep` dict without it."
+            "its own `forward`, or one tied to another layer. `recviz.deploy.compress` "
+            "takes most of those. Or give `prune_plan` a `keep` dict without it."
         )
     if dtype == "int4" and table.dim % 2:
         raise ValueError(

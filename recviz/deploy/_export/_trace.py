@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
+from recviz.deploy._compress._modules import CompressedTable
 from recviz.deploy._export._config import COLLECTIONS, bags_of, build, describe, parse
 from recviz.deploy._export._operator import as_example, call_operator, configs_in, is_batch
 
@@ -46,7 +47,8 @@ def shadow(model: nn.Module) -> nn.Module:
     root = _copy(model, {id(buffer): buffer.clone() for buffer in model.buffers()})
     paths = defaultdict(list)
     for path, module in root.named_modules(remove_duplicate=False):
-        if isinstance(module, COLLECTIONS):
+        # One with compressed tables is made of torch's own operators, and is traced as it is.
+        if isinstance(module, COLLECTIONS) and not any(map(_is_compressed, module.modules())):
             paths[module].append(path)
     configs = {collection: _checked(collection, names) for collection, names in paths.items()}
     # The operator never calls the collection inside a feature-processed one, so that gets into
@@ -79,6 +81,10 @@ def _copy(value: Any, copies: dict[int, Any]) -> Any:
     if type(value) in (list, tuple, set):
         return type(value)(_copy(item, copies) for item in value)
     return value
+
+
+def _is_compressed(module: nn.Module) -> bool:
+    return isinstance(module, CompressedTable)
 
 
 def _is_ours(hook: object) -> bool:

@@ -45,6 +45,10 @@ def _weight(module: nn.Module, attribute: str = "weight") -> Tensor | None:
     return module._buffers.get(attribute) if weight is None else weight
 
 
+def _is_compressed(module: nn.Module) -> bool:
+    return hasattr(type(module), "is_compressed_by_recviz")
+
+
 class ModuleTable(Table):
     """A table that is one module's `weight`, or another of its matrices."""
 
@@ -56,6 +60,7 @@ class ModuleTable(Table):
             super().__init__(name, module.num_embeddings, module.embedding_dim)
         self.module, self.attribute = module, attribute
         self._parameter = weight if isinstance(weight, nn.Parameter) else None
+        self.trains = not _is_compressed(module)
         self.rewrites = getattr(module, "max_norm", None) is not None
         self.padding_idx: int | None = module.padding_idx if isinstance(module, _PLAIN) else None
         self.in_collection = False
@@ -88,7 +93,8 @@ class ModuleTable(Table):
         weight = self.parameter()
         # `detach` would let go of the GIL, which another thread could then keep for 5 ms.
         if weight is None or type(values := weight.data) is not Tensor:
-            raise Unreadable("its weight is computed or distributed, not a plain tensor")
+            why = "its weight is computed or distributed, not a plain tensor"
+            raise Unreadable(why if self.trains else "it is compressed")
         if weight.shape != (self.rows, self.dim):
             raise Unreadable(
                 f"its weight has shape {tuple(weight.shape)}, not {(self.rows, self.dim)}; "
@@ -262,6 +268,7 @@ def adapt(place: Place, found: ModelTables) -> bool:
     table = add_table(place.name, module, found)
     if module not in found.watched:
         own_forward = overrides_forward(module, *_PLAIN) or "forward" in vars(module)
+        own_forward &= not _is_compressed(module)
         kind = SubclassSource if own_forward else PlainSource
         found.sources.append(kind(module, table, table.name))
         if own_forward:

@@ -1,0 +1,1 @@
+"""`compress`: smaller tables, chosen by the loss. docs/compression.md describes the method."""
