@@ -75,7 +75,8 @@ def test_sends_exactly_the_changed_or_the_furthest_rows(name, memory, tmp_path):
     assert_identical(trainer, replica)
     assert report.rows > 0
     assert report.bytes == report.path.stat().st_size
-    assert report.full_bytes == sum(table.nbytes for table in trainer.weights().values())
+    dense = 4 + 48 * ("processed" in name)
+    assert report.full_bytes == sum(table.nbytes for table in trainer.weights().values()) + dense
     assert report.saving == 1 - report.bytes / report.full_bytes
 
 
@@ -105,10 +106,7 @@ def test_a_replica_of_another_kind_joins_by_a_full_update(source, target, tmp_pa
         publisher.publish()
     assert subscriber.poll() == 2
     assert_identical(trainer, replica)
-    inputs = trainer.inputs(batch)
-    ours, theirs = (getattr(case.model, "module", case.model).sparse for case in (trainer, replica))
-    if "processed" not in source:  # Position weights are dense parameters.
-        torch.testing.assert_close(zoo.total(ours(*inputs)), zoo.total(theirs(*inputs)))
+    torch.testing.assert_close(trainer.forward(batch), replica.forward(batch))
 
 
 @pytest.mark.parametrize(
@@ -297,7 +295,7 @@ def test_memory_goes_to_the_smallest_tables(tmp_path):
 @pytest.mark.parametrize("name", zoo.SERVED)
 @pytest.mark.parametrize("kind", [Publisher, Subscriber])
 def test_quantized_tables_are_refused(kind, name, tmp_path):
-    with pytest.raises(ValueError, match=r"quantized.*skip="):
+    with pytest.raises(ValueError, match=r"quantized.*float replica.*skip="):
         kind(zoo.build(name).model, tmp_path)
 
 
@@ -314,4 +312,4 @@ def test_skip_mends_tables_that_cannot_be_streamed(tmp_path):
     Publisher(model, tmp_path, skip=["odd"]).publish(full=True)
     assert Subscriber(replica, tmp_path, skip="odd").poll() == 1
     assert torch.equal(replica["plain"].weight, model["plain"].weight)
-    assert not torch.equal(replica["dense"].weight, model["dense"].weight)
+    assert torch.equal(replica["dense"].weight, model["dense"].weight)

@@ -88,7 +88,7 @@ DAMAGE = {
     "other tensors": (lambda p: save_file({"x": torch.ones(3)}, p), "is foreign"),
     "another stream": (from_another_stream, "is foreign"),
     "misnamed": (lambda p: shutil.copy(min(p.parent.glob("*1.safetensors")), p), "misnamed"),
-    "newer": (lambda p: rewrite(p, version=2), "version 2.*Upgrade recviz"),
+    "newer": (lambda p: rewrite(p, version=3), "version 3.*Upgrade recviz"),
 }
 
 
@@ -376,7 +376,7 @@ def test_the_frozen_sample_still_applies(tmp_path):
     assert Publisher(replica, tmp_path).publish().rows == 0
 
 
-def test_the_format_is_as_documented(tmp_path):
+def test_the_format_is_as_documented(tmp_path, loops):
     def table_checksum(weight):
         width = weight.shape[1] * weight.element_size()
         data = b"".join(row.numpy().tobytes() + bytes(-width % 8) for row in weight.data)

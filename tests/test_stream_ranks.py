@@ -116,7 +116,7 @@ def errors_reach_every_rank(directory):
     def fail(*args):
         raise OSError("out of order")
 
-    for victim, target in [(0, "os.fsync"), (1, "torch.Tensor.index_select")]:
+    for victim, target in [(0, "os.fsync"), (1, "torch.searchsorted")]:
         with pytest.MonkeyPatch.context() as patch:
             if rank == victim:
                 patch.setattr(target, fail)

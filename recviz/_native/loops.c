@@ -29,12 +29,13 @@ i64 source_checksum(void) { return SOURCE_CHECKSUM; }
 
 #define SPREAD 0x9E3779B97F4A7C15u
 
-INLINE u64 mix(u64 value) {
-    value = (value + 1) * SPREAD;
+INLINE u64 stir(u64 value) {
     value = (value ^ value >> 32) * 0xBF58476D1CE4E5B9u;
     value = (value ^ value >> 32) * 0x94D049BB133111EBu;
     return value ^ value >> 32;
 }
+
+INLINE u64 mix(u64 value) { return stir((value + 1) * SPREAD); }
 
 INLINE int in_sample(u64 row, i64 level) { return !level || !(mix(row) << (64 - level)); }
 
@@ -220,6 +221,27 @@ i64 gather(const char *values, i64 held, i64 stride, i64 width, const i64 *rows,
         u64 row = rows[i];
         if (row >= (u64)held) return i;
         memcpy(out + i * width, values + row * stride, width);
+    }
+    return n;
+}
+
+/* The fingerprints of deploy/_stream/_shards.py, of `n` rows that lie `stride` apart. The i-th is
+ * the table's row `first_row` + `rows[i]`, or + i, and begins at word `first_word` of its `words`. */
+i64 fingerprint(const char *values, i64 stride, i64 width, const i64 *rows, i64 n, i64 first_row,
+                i64 words, i64 first_word, u64 *out) {
+    for (i64 i = 0; i < n; i++, values += stride) {
+        u64 place = ((u64)(first_row + (rows ? rows[i] : i)) * words + first_word) * SPREAD, sum = 0;
+        i64 at = 0;
+        for (u64 word; at + 8 <= width; at += 8) {
+            memcpy(&word, values + at, 8);
+            sum += stir(word ^ (place += SPREAD));
+        }
+        if (at < width) {
+            u64 rest = 0;
+            memcpy(&rest, values + at, width - at);
+            sum += stir(rest ^ (place + SPREAD));
+        }
+        out[i] = sum;
     }
     return n;
 }

@@ -5,7 +5,7 @@ from recviz._stack import require_torch
 
 require_torch()
 
-from recviz.model._adapters import discover, has_embeddings, outdated
+from recviz.model._adapters import KERNEL_PACKAGES, discover, has_embeddings, outdated
 from recviz.model._adapters._base import (
     Call,
     ModelTables,
@@ -15,14 +15,17 @@ from recviz.model._adapters._base import (
     is_ids,
     overrides_forward,
 )
+from recviz.model._gate import Gate
 from recviz.model._guard import bookkeeping, world
 from recviz.model._tensors import Unreadable, where
 from recviz.model._trials import trial, writable_parts, writing
 from recviz.model._walk import WRAPPED, Place, unwrap, walk
 
 __all__ = [
+    "KERNEL_PACKAGES",
     "WRAPPED",
     "Call",
+    "Gate",
     "ModelTables",
     "Place",
     "Source",

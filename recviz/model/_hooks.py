@@ -115,7 +115,7 @@ class Hook:
     """Calls `action` when a module runs. It never raises."""
 
     def __init__(
-        self, action: Callable[..., None], group: HookGroup, source: Source | None = None
+        self, action: Callable[..., Any], group: HookGroup, source: Source | None = None
     ) -> None:
         self._action, self._pauses, self._fail = action, group.pauses, partial(group.lost, source)
         serial = next(_serials)

@@ -128,7 +128,7 @@ class Wiring:
                 self.bracket(cover.module, inside.enter, inside.leave)
             self._watch(source, self.lookup_hook(source, callers[cover]))
         if sources:
-            _forget_compiled_code()
+            forget_compiled_code()
 
     def lookup_hook(self, source: Source, covering: Callers | None = None) -> LookupHook:
         return LookupHook(source, self._lookup, self, covering)
@@ -169,7 +169,7 @@ class Wiring:
                 _move_to_end(hooks, [key])
 
     def bracket(
-        self, module: nn.Module, enter: Callable[[Any], None], leave: Callable[[], None]
+        self, module: nn.Module, enter: Callable[[Any], object], leave: Callable[[], None]
     ) -> None:
         """Call `enter(module)` before its other hooks, and `leave` after it, even if it raises."""
         self.around(module, EntryHook(enter, self), Hook(leave, self))
@@ -231,7 +231,7 @@ def _is_left(mode: Mode) -> bool:
     return not mode.threads.isdisjoint(sys._current_frames())
 
 
-def _forget_compiled_code() -> None:
+def forget_compiled_code() -> None:
     """Code that was compiled before a hook was added would go on ignoring it."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     if frames is not None and frames.output_codes.seen:

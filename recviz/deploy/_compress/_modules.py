@@ -89,7 +89,8 @@ class CompressedTable(nn.Module):
         vars(self).update(
             {name: value for name, value in vars(original).items() if name in _OPTIONS}
         )
-        self.packed, self.max_norm = packed, None
+        vars(self)["max_norm"] = None  # The rows were shortened before they were stored.
+        self.packed = packed
         self.num_embeddings, self.embedding_dim = packed.rows, packed.means.shape[1]
         self.was_decoded_whole = False
         for name, hooks in vars(original).items():

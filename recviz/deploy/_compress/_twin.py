@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recviz.deploy._compress._modules import PackedRows, stand_in
-from recviz.model import discover, unwrap, walk
-
-_KERNELS = ("fbgemm_gpu", "torchrec.distributed", "torchrec.quant", "torchrec.modules.fused_")
+from recviz.model import KERNEL_PACKAGES, discover, unwrap, walk
 
 
 def copied(model: nn.Module, instead: Mapping[Any, Any]) -> nn.Module:
@@ -51,7 +49,7 @@ def unfused(model: nn.Module) -> nn.Module:
     if plain:
         model = copied(model, plain | {each: each for each in model.parameters()})
     for place in walk(model):
-        if type(place.module).__module__.startswith(_KERNELS):
+        if type(place.module).__module__.startswith(KERNEL_PACKAGES):
             raise ValueError(
                 f"{place.name!r} is a {type(place.module).__name__}, whose tables are inside "
                 "kernels. Build the model with plain float collections, load the trained "

@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,7 @@ from recviz.deploy._stream._format import (
     Header,
     NewerFormat,
     StreamError,
+    TableShape,
     Update,
     encode,
     read_header,
@@ -148,17 +149,24 @@ def _newest_of_each(pieces: Sequence[ChangedValues]) -> ChangedValues:
     return ChangedValues(ids[last], torch.cat([piece.values for piece in pieces])[order[last]])
 
 
+def misfits(ours: Mapping[str, TableShape], theirs: Mapping[str, TableShape]) -> list[str]:
+    """What keeps two updates from being of one model."""
+    either = {**ours, **theirs}
+    differing = (name for name in either if ours.get(name) != theirs.get(name))
+    return sorted(n for n in differing if not either[n].dense or (n in ours and n in theirs))
+
+
 def merge(directory: Place, chain: Sequence[Header]) -> Update:
     """One update with the effect of a chain from `walk_back`. Every file is verified."""
-    newest, oldest = chain[0], chain[-1]
+    newest, oldest, before = chain[0], chain[-1], chain[-1].before
     pieces: dict[str, list[ChangedValues]] = {}
     waiting = dict.fromkeys(newest.tables, 0)
     for expected in reversed(chain):
         path = path_of(directory, expected.number)
         header, rows = read_update(path)
-        if header != expected or header.shapes != newest.shapes:
+        if header != expected or misfits(header.shapes, newest.shapes):
             raise StreamError(f"{path} does not fit the updates around it. {MEND}")
-        for name, some in rows.items():
+        for name, some in ((name, rows[name]) for name in newest.tables if name in rows):
             held = pieces.setdefault(name, [])
             held.append(some)
             waiting[name] += len(some.ids)
@@ -169,7 +177,7 @@ def merge(directory: Place, chain: Sequence[Header]) -> Update:
     rows = {name: _newest_of_each(held) for name, held in pieces.items()}
     tables = {
         name: entry._replace(
-            sent=len(rows[name].ids) if name in rows else 0, before=oldest.tables[name].before
+            sent=len(rows[name].ids) if name in rows else 0, before=before.get(name)
         )
         for name, entry in newest.tables.items()
     }

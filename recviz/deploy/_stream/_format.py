@@ -15,7 +15,7 @@ from torch import Tensor
 from recviz._storage import Place, despite_stale_handles
 from recviz.deploy._tensor_file import digest, pieces
 
-VERSION = 1
+VERSION = 2
 # safetensors' own limit.
 _LONGEST_HEADER = 100_000_000
 MEND = "Restore the file, or have the trainer call publish(full=True)."
@@ -33,6 +33,8 @@ class TableShape(NamedTuple):
     rows: int
     dim: int
     dtype: str
+    # Whether it is another parameter or buffer. Those may come and go in the course of a stream.
+    dense: bool = False
 
     def __str__(self) -> str:
         return f"{self.rows} × {self.dim} {self.dtype}"
@@ -134,7 +136,9 @@ def _read_start(file: BinaryIO, path: Place) -> tuple[Header, dict[str, str]]:
         )
     tables = {
         name: Entry(
-            TableShape(int(table["rows"]), int(table["dim"]), table["dtype"]),
+            TableShape(
+                int(table["rows"]), int(table["dim"]), table["dtype"], table.get("dense", False)
+            ),
             int(table["sent"]),
             None if table["before"] is None else int(table["before"], 16),
             int(table["after"], 16),

@@ -71,11 +71,12 @@ class Mirror:
 class LookupTracker:
     """Sees rows of the tables too large to copy, just before their lookups change them."""
 
-    def __init__(self, model: nn.Module, skip: Sequence[str], tables: set[str]) -> None:
-        others = [table.name for table in discover(model, skip).tables if table.name not in tables]
+    def __init__(self, model: nn.Module, tables: set[str]) -> None:
+        found = discover(model)
+        others = [*found.unsupported, *(t.name for t in found.tables if t.name not in tables)]
         # Skipping goes by dotted part, so a short name could take a wanted table with it.
         others = [name for name in others if not any(f".{name}." in f".{t}." for t in tables)]
-        self._model, self._skip = model, [*skip, *others]
+        self._model, self._skip = model, others
         self._tracker = self._attach()
 
     def _attach(self) -> ModelDeltaTracker:
@@ -109,7 +110,7 @@ def copies(shards: Sequence[Shard], memory: int) -> set[Area]:
     """The shards to copy whole: the smallest first, as many as fit."""
     chosen = set()
     for shard in sorted(shards, key=lambda shard: shard.live.nbytes):
-        if not shard.remaps and shard.live.nbytes <= memory:
+        if shard.is_table and shard.live.nbytes <= memory:
             memory -= shard.live.nbytes
             chosen.add(shard.area)
     return chosen
@@ -117,7 +118,7 @@ def copies(shards: Sequence[Shard], memory: int) -> set[Area]:
 
 @dataclass(frozen=True)
 class Published:
-    """What one `publish` wrote. Rows are counted over all tables and ranks."""
+    """What one `publish` wrote. Rows are those of tables, on all ranks."""
 
     number: int
     path: Path | str
@@ -126,7 +127,7 @@ class Published:
     bytes: int
     """The size of the file."""
     full_bytes: int
-    """The size of the streamed tables, which a checkpoint of them would take."""
+    """The size of all that is streamed, which a checkpoint would take."""
     saving: float
     """`1 - bytes / full_bytes`. Slightly negative if nearly every row was sent."""
     owed: int
@@ -152,16 +153,16 @@ def _choose(changes: Sequence[_ShardChanges], top_k: int | None) -> tuple[Tensor
 
 
 class Publisher:
-    """Writes a model's changed embedding rows to a directory, for `Subscriber`s to apply.
+    """Writes a model's changed rows, dense layers and buffers, for `Subscriber`s to apply.
 
     Create it before training, while replicas have the same weights, or begin with
-    `publish(full=True)`. On an existing stream it resumes. Dense layers are not streamed.
+    `publish(full=True)`. On an existing stream it resumes.
     For a sharded or DDP model, every rank must create it and call `publish` together.
 
     Args:
         model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
         directory: The stream's own path or URL, which is created if need be. Only rank 0 uses it.
-        skip: Tables or modules to leave out, by any dotted part of their name.
+        skip: Tables, modules or tensors to leave out, by any dotted part of their name.
         memory: Host memory on each rank for the copies of tables that `top_k` compares with. Of a
             table that does not fit, rows are copied as they are looked up.
     """
@@ -182,7 +183,7 @@ class Publisher:
         self._mirrors: dict[Area, Mirror] = {}
         # An update that may or may not have reached the directory, and this rank's rows of it.
         self._attempt: tuple[Header, dict[Area, tuple[Tensor, Tensor, Tensor]]] | None = None
-        self._shapes, self._owned = ranks.divide(lambda: survey(model, self._skip))
+        self._shapes, self._owned = ranks.divide(lambda: survey(model, self._skip, warns=True))
         self._stream, self._number, last = ranks.first(self._open)
         try:
             now = self._totals(ranks.each(lambda: self._reflect(model, memory)))
@@ -201,7 +202,7 @@ class Publisher:
 
         Args:
             top_k: Send only each table's `top_k` rows that are furthest, by L2 distance, from
-                what replicas hold. The rest stay owed.
+                what replicas hold. The rest stay owed. Dense tensors are never held back.
             full: Send every row, so that a replica with any weights can join.
         """
         ranks = self._ranks
@@ -255,7 +256,8 @@ class Publisher:
         total = sum(
             s.rows * s.dim * getattr(torch, s.dtype).itemsize for s in header.shapes.values()
         )
-        path, rows = _directory.path_of(self._directory, header.number), sum(map(len, ids.values()))
+        path = _directory.path_of(self._directory, header.number)
+        rows = sum(entry.sent for entry in tables.values() if not entry.shape.dense)
         where = path if isinstance(path, Path) else str(path)
         return Published(header.number, where, rows, size, total, 1 - size / total, results[0][0])
 
@@ -288,15 +290,14 @@ class Publisher:
         if newest is not None:
             stream = _directory.origin(directory, numbers, newest).stream
             _directory.require_stream(directory, newest, stream)
-            for name in sorted({*newest.tables, *self._shapes}):
+            for name in _directory.misfits(newest.shapes, self._shapes):
                 there, here = newest.shapes.get(name, "absent"), self._shapes.get(name, "absent")
-                if there != here:
-                    raise StreamError(
-                        f"{directory} holds another model's stream: {name!r} is {there} there and "
-                        f"{here} here. Give this model a directory of its own."
-                    )
+                raise StreamError(
+                    f"{directory} holds another model's stream: {name!r} is {there} there and "
+                    f"{here} here. Give this model a directory of its own."
+                )
             if newest.number == last:
-                state = newest.after
+                state = {**state, **newest.after}
         _directory.sweep(directory, "publish")
         return stream, last, state
 
@@ -311,8 +312,8 @@ class Publisher:
             shards = [shard for shard in survey(model, self._skip) if shard.area in self._owned]
             copied = copies(shards, parse_bytes(memory, "memory"))
             self._mirrors = {s.area: Mirror(s, s.area in copied) for s in shards}
-        large = {s.area.table for s in shards if s.area not in copied and not s.remaps}
-        self._lookups = LookupTracker(model, self._skip, large) if large else None
+        large = {s.area.table for s in shards if s.area not in copied and s.is_table}
+        self._lookups = LookupTracker(model, large) if large else None
         return [(area, checksum(mirror.fingerprints)) for area, mirror in self._mirrors.items()]
 
     def _totals(self, sums: Iterable[Iterable[tuple[Area, int]]]) -> dict[str, int]:
@@ -353,7 +354,7 @@ class Publisher:
             shard.shape != self._shapes.get(shard.area.table) for shard in found
         ):
             raise StreamError(
-                "The model's tables were added to, resized, cast or sharded after this Publisher "
+                "The model's tensors were added to, resized, cast or sharded after this Publisher "
                 "was created. Create another: in a new directory, unless it was only sharded."
             )
         seen = {} if self._lookups is None else self._lookups.take(shards)
@@ -368,7 +369,7 @@ class Publisher:
         for shard, mirror, ids in changed:
             if shard.area.table not in whole:
                 fields[shard.area, "ids"] = ids + shard.area.first_row
-                if rank and not shard.remaps:
+                if rank and shard.is_table:
                     fields[shard.area, "distances"] = mirror.squared_distances(shard, ids)
         return fields
 

@@ -29,6 +29,13 @@ _LIBRARIES = (
     "torchrec.quant.",
     "fbgemm_gpu.",
 )
+# Their modules keep tables inside kernels, and not each in a parameter.
+KERNEL_PACKAGES = (
+    "fbgemm_gpu",
+    "torchrec.distributed",
+    "torchrec.quant",
+    "torchrec.modules.fused_",
+)
 # Where a collection keeps the modules that its adapter has dealt with.
 _HOLDERS = ("embedding_bags", "embeddings", "tbes")
 
