@@ -22,7 +22,7 @@ ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
 endif
 
-.PHONY: setup lab test test-latest test-oldest bench gpu lint unit notebooks oldest browser execute-notebooks pins
+.PHONY: setup lab test test-latest test-oldest bench false-alarms gpu lint unit notebooks oldest browser execute-notebooks pins
 
 setup: $(STAMP)
 
@@ -81,6 +81,9 @@ browser: setup
 
 bench: setup
 	for name in live answers trackers plain scale logs dedup offline compress stream; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+false-alarms: setup
+	PYTHONPATH=benchmarks:notebooks $(BIN)/python tests/false_alarms.py
 
 # With the Python at hand, which needs only torch and numpy. Its setuptools may be too old to read
 # pyproject.toml, so the compiler is called as setup.py would call it.

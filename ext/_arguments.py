@@ -104,7 +104,7 @@ def parse(line: str) -> Namespace:
     parser.add_argument("--memory", type=_size)
     parser.add_argument("--watch", type=_unquoted)
     parser.add_argument("--log-dir")
-    for name in ("--optimizer", "--fields", "--padding"):
+    for name in ("--optimizer", "--fields", "--padding", "--baseline"):
         parser.add_argument(name, type=_unquoted)
     parser.add_argument("--functional", action="store_true")
     parser.add_argument("--mute", type=_unquoted, action="append", default=[])

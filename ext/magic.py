@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from recviz.tracker._tracker import Tracker
 
-_EXPRESSIONS = ("labels", "watch", "optimizer", "fields", "padding")
+_EXPRESSIONS = ("labels", "watch", "optimizer", "fields", "padding", "baseline")
 _LITERALS = ("skip", "functional", "mute")
 _CELL_FORM = re.compile(r"%%recviz(?:\s+(.*?))?\s*")
 # Colab has IPython 7, which lacks this.
@@ -109,6 +109,7 @@ class RecvizMagics(Magics):
           --padding EXPR       rows that the model masks itself, such as {"item": 0}
           --functional         also count F.embedding, F.embedding_bag and weight[ids]
           --mute KIND          leave a kind of finding out; may be repeated
+          --baseline EXPR      a good run to judge this one by: a Run, or a quoted path
 
         Example::
 

@@ -113,7 +113,9 @@ def format_bytes(size: float) -> str:
 
 
 KINDS = (
-    *("non_finite", "not_learning", "out_of_range", "exploding", "shift", "untrained_served"),
+    *("non_finite", "not_learning", "out_of_range", "exploding", "vanishing", "precision"),
+    *("overwritten", "ids_differ", "feature_differs", "learning_differs", "lost_bits"),
+    *("fields_overlap", "same_batches", "shift", "untrained_served"),
     *("moved_without_lookup", "hot_row", "collision_overflow", "collisions", "collapse"),
     *("replicas_differ", "padding_row", "unused_rows", "unused_dims", "empty_feature", "imbalance"),
     *("duplication", "second_epoch"),

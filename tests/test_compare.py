@@ -181,12 +181,9 @@ def test_tables_rank_by_what_changed_beyond_chance_and_no_change_looks_missing()
     comparison = many_tables(0, True).compare(many_tables(1, False))
     change = dict(comparison.tables().select("table", "change").rows())
     odd = {"small", "fast", "nan", "idle", "apart"}
-    assert (
-        min(change[name] for name in odd)
-        > 0.2
-        > 0.02
-        > max(change[name] for name in change.keys() - odd)
-    )
+    moved = odd - {"fast", "nan"}
+    assert min(map(change.get, moved)) > 0.2 > 0.02 > max(map(change.get, change.keys() - moved))
+    assert set(list(change)[:3]) == moved and list(change)[3:5] == ["nan", "fast"]
     figure = comparison.plot(("new", "old"))
     ticks = [tick.strip() for tick in figure.layout.yaxis.ticktext]
     assert set(ticks[:5]) == odd

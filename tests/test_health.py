@@ -157,7 +157,10 @@ def test_rows_that_are_not_finite_are_left_out_and_few_rows_give_no_verdict():
     weights = torch.randn(100, 8)
     weights[1, 2] = torch.nan
     run, _, after = trained(weights, 20, lambda out: out.nan_to_num().sum() * 1e-3, power=1)
-    assert_has(run.health().row(-1, named=True), by_svd(after[-1][torch.arange(100) != 1]))
+    assert_has(
+        run.health().row(-1, named=True),
+        by_svd(after[-1][torch.arange(100) != 1]) | {"norm_max": torch.inf},
+    )
     assert list(kinds(run)) == ["non_finite"]
     assert kinds(trained(torch.randn(5, 256))[0]) == {}
 

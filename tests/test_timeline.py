@@ -313,3 +313,80 @@ def test_faults_in_the_grocery_year_are_found_in_their_feature(year, shuffled):
             assert ("swapped" in line["message"]) == (
                 "history" not in planted and line["feature"] != "product"
             )
+
+
+def zipf(random, size, rows=5000):
+    odds = (1 / np.arange(1, rows + 1)).cumsum()
+    return np.searchsorted(odds / odds[-1], random.random(size))
+
+
+@pytest.mark.parametrize("stuck_at", [4321, 19_999], ids=["constant", "empty"])
+@pytest.mark.parametrize("starts", [[100, 350], [60, 160, 260, 370], [40, 110, 180, 250, 370]])
+def test_no_outage_erases_another(starts, stuck_at):
+    random = np.random.default_rng(0)
+
+    def batch(step):
+        is_out = any(start <= step < start + 30 for start in starts) or step >= starts[-1]
+        return np.full(256, stuck_at) if is_out else zipf(random, 256)
+
+    found = tracked(batch, 400, padding=19_999).findings().filter(severity="warning")["step"]
+    for start in (starts[0], starts[-1]):
+        assert any(abs(step - start) <= 8 for step in found)
+
+
+@pytest.mark.parametrize("ramp", [100, 250, 400])
+@pytest.mark.parametrize("moved", [lambda ids: 0 * ids + 4321, lambda ids: ids + 5000])
+def test_a_break_by_degrees(moved, ramp):
+    random = np.random.default_rng(0)
+
+    def batch(step):
+        ids = zipf(random, 256)
+        return np.where(random.random(256) < (step - 200) / ramp, moved(ids), ids)
+
+    (found,) = shifts(tracked(batch, 700)).to_dicts()
+    assert 190 <= found["step"] <= 200 + ramp / 2
+
+
+def ratings(seed, lines=100_000):
+    """In time order. A user rates a few to hundreds of films at once, and films come and fade."""
+    random, films = np.random.default_rng(seed), 6000
+    released = np.sort(random.uniform(-1, 1, films))
+    fame, taste = random.lognormal(0, 1.6, films), random.normal(size=(films, 3))
+    items = []
+    while len(items) < lines:
+        age = len(items) / lines - released
+        odds = (
+            fame
+            * (age > 0)
+            * (1 + 6 * np.exp(-15 * abs(age)))
+            * np.exp(taste @ random.normal(0, 0.5, 3))
+        )
+        size = int(min(20 + random.lognormal(4, 1.3), 2000))
+        items += random.choice(films, size, replace=False, p=odds / odds.sum()).tolist()
+    return np.array(items[:lines]), random.permutation(films)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_renumbering_shows_amid_the_bursts_of_ratings(seed):
+    items, others = ratings(seed)
+    assert shifts(profiled(pl.DataFrame({"film": items}), 512)).is_empty()
+    items[66_560:] = others[items[66_560:]]
+    (found,) = shifts(profiled(pl.DataFrame({"film": items}), 512)).to_dicts()
+    assert abs(found["step"] - 130) <= 4
+
+
+@pytest.mark.parametrize("until", [45, None])
+@pytest.mark.parametrize(
+    "fault", [lambda ids: ids + 10_000, lambda ids: 0 * ids + 77, lambda ids: ids[:, :1]]
+)
+def test_a_warning_stays_however_long_the_run_goes_on(fault, until, tmp_path):
+    model, random, found = nn.Embedding(20_000, 2), np.random.default_rng(0), []
+    with recviz.track(model) as tracker:
+        for step in range(6000):
+            ids = skewed(random, (64, 4))
+            model(torch.from_numpy(fault(ids) if 25 <= step < (until or np.inf) else ids))
+            if step in (60, 500, 2000):
+                found.append(shifts(tracker.snapshot())["step"].to_list())
+    tracker.snapshot().save(tmp_path / "run")
+    found.append(shifts(recviz.load(tmp_path / "run"))["step"].to_list())
+    assert found == [[pytest.approx(25, abs=1)]] * 4

@@ -214,14 +214,14 @@ def test_ctrl_c_anywhere_in_training_counts_a_call_whole_or_not_at_all():
     model, ids = Shop(), torch.arange(50)
     start, finished = model.item.weight.detach().clone(), 0
     with recviz.track(model) as tracker:
-        for events in range(300):
+        for events in range(450):
             with ctrl_c_after(events):
                 model.step("whole", ids)
                 finished += 1
             model.optimizer.zero_grad()
     run = tracker.snapshot()
     (calls,) = set(zoo.counts_of(run, "item").values())
-    assert 0 < finished < calls < 300 and calls <= run.steps <= 300 and not run.notes
+    assert 0 < finished < calls < 450 and calls <= run.steps <= 450 and not run.notes
     assert run.tables()["lookups"][1] == run.features()["lookups"][1] == 50 * calls
     zoo.assert_drift(run, "item", start, model.item.weight.detach())
     assert not torch.overrides.has_torch_function((ids,))

@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         subcommand.add_argument(
             "--fail-on", choices=("error", "warning"), help="exit with 1 on a finding this grave"
         )
+        subcommand.add_argument("--baseline", metavar="GOOD", help="a good run to judge it by")
     for subcommand in (run, report, profile):
         subcommand.add_argument(
             "--mute",

@@ -31,10 +31,12 @@ def _write_page(shown: recviz.Run | recviz.Changes, path: str | None) -> None:
 
 
 def _reported(run: recviz.Run, options: Namespace, **more: pl.DataFrame) -> int:
+    from recviz.analysis._run import read_baseline
     from recviz.analysis._text import as_text
 
     muted = (*run._summary.muted, *kinds_named(options.mute))
-    summary = run._summary = replace(run._summary, muted=muted)
+    good = None if options.baseline is None else read_baseline(options.baseline)
+    summary = run._summary = replace(run._summary, muted=muted, baseline=good)
     findings, ranks = run.findings(), run.ranks()
     _write_page(run, options.html)
     if options.json:

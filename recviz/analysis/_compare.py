@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 
 from recviz._errors import RecvizWarning
-from recviz._names import suffixes
+from recviz._names import listing, printable, short_names
 from recviz.analysis import _frames, _views
 from recviz.analysis._frames import given_ids
+from recviz.analysis._pairs import learning_ratio, pair_tables
 from recviz.count._samplers import least
 from recviz.count._summary import Summary, TableSummary
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 OVERLAPS = ("hot_overlap", "traffic_overlap", "unseen_share", "unseen_share_other")
+# Less of a change in traffic is not named, and ranks below a change in learning.
+_NOTABLE = 0.1
 
 
 def _mean_deviation(trials: int, odds: float) -> float:
@@ -123,13 +126,13 @@ class Comparison:
     def __init__(
         self, this: Summary, other: Summary, hot: int, tables: Mapping[str, str], same_ids: bool
     ) -> None:
-        pairs = _pair_tables(this, other, tables)
+        pairs = pair_tables(this, other, tables)
         self._tables = _table_frame(this, other, pairs, hot, same_ids)
         self._features = _feature_frame(this, other, pairs)
         self._hot = hot
 
     def tables(self) -> pl.DataFrame:
-        """A line per table. Lookups are those of training and evaluation together.
+        """A line per table, the changed first. Lookups are of training and evaluation together.
 
         `hot_overlap` is the share of the hottest rows that both runs have among theirs, and
         `traffic_overlap` the share of lookups that go to the same rows (1 - total variation).
@@ -138,7 +141,10 @@ class Comparison:
         and the drifts unless `drift_exact`. The overlaps are null unless `rows_match`.
 
         `traffic_change` is the share of lookups that moved to other rows, less what chance would
-        give. `change`, from 0 to 1, ranks the tables by that and by their drift.
+        give. `change` is that, or 1 for a table that only one run has or reads.
+
+        `learning_ratio` is how many times as far this run's rows had moved, at the last step that
+        both runs had. It is null unless both trained, and NaN or infinite if either's rows are.
         """
         return self._tables.clone()
 
@@ -153,44 +159,35 @@ class Comparison:
         return self._features.clone()
 
     def plot(self, names: tuple[str, str] = ("this run", "other run")) -> go.Figure:
-        """Traffic and drift per table, and bag lengths per feature, by falling `change`."""
+        """Traffic and drift per table, and bag lengths per feature, the changed first."""
         from recviz.view._comparison import figure
 
-        return figure(self._tables, self._features, self._hot, names)
+        tables = self._tables.sort(pl.col("found_in") == "both", maintain_order=True)
+        return figure(tables, self._features, self._hot, names)
 
     def __repr__(self) -> str:
-        shared = [
-            f"{frame.filter(found_in='both').height:,} of {frame.height:,} {noun}"
-            for frame, noun in ((self._tables, "tables"), (self._features, "features"))
+        tables, short = self._tables, short_names(set(self._tables["table"]))
+        features = self._features.filter(found_in="both")
+        lengths = features.filter(pl.col("change") >= _NOTABLE)["feature"].unique(
+            maintain_order=True
+        )
+        both = tables.filter(found_in="both")
+        changes = {
+            "Traffic moved in": both.filter(pl.col("change") >= _NOTABLE)["table"],
+            "Learning differs in": both.filter(_learning_change() > 0)["table"],
+            "Bag lengths differ in": lengths,
+            "Only one run has": tables.filter(pl.col("found_in") != "both")["table"],
+        }
+        said = [
+            f"{what} {listing(_frames.short_feature(name, short) for name in names)}."
+            for what, names in changes.items()
+            if len(names)
         ]
-        return f"<recviz comparison, {' and '.join(shared)} in both: tables(), features(), plot()>"
-
-
-def _owners(tables: Iterable[TableSummary]) -> dict[str, str]:
-    """The table of each dotted suffix that names only one."""
-    users: dict[str, set[str]] = {}
-    for table in tables:
-        for name in (table.name, *table.aliases):
-            for suffix in suffixes(name):
-                users.setdefault(suffix, set()).add(table.name)
-    return {s: names.pop() for s, names in users.items() if len(names) == 1 and not s.isdigit()}
-
-
-def _pair_tables(this: Summary, other: Summary, given: Mapping[str, str]) -> dict[str, str]:
-    """This run's tables to the other's: as given, by name, then by the longest shared suffix."""
-    pairs = {this.named(a).name: other.named(b).name for a, b in given.items()}
-    if len(set(pairs.values())) < len(given):
-        raise ValueError("`tables` names a table twice. Pair each table with one other.")
-    ours, theirs = _owners(this.tables), _owners(other.tables)
-    names = {table.name for table in other.tables}
-    candidates = [(t.name, t.name) for t in this.tables if t.name in names]
-    shared = sorted(ours.keys() & theirs.keys(), key=lambda suffix: (-suffix.count("."), suffix))
-    taken = set(pairs.values())
-    for a, b in candidates + [(ours[suffix], theirs[suffix]) for suffix in shared]:
-        if a not in pairs and b not in taken:
-            pairs[a] = b
-            taken.add(b)
-    return pairs
+        text = " ".join(said) or "Nothing changed much."
+        shared = f"{both.height:,} of {tables.height:,} tables are in both"
+        return printable(
+            f"<recviz comparison: {shared}. {text} See tables(), features() and plot().>"
+        )
 
 
 def _table_record(table: TableSummary) -> Record:
@@ -235,24 +232,27 @@ def _side_by_side(
     )
 
 
-def _change(frame: pl.DataFrame) -> pl.Expr:
-    """Drift counts by its ratio against the other tables', since a longer run has more in all."""
-    broken = [~pl.col(f"drift_p99{end}").is_finite().fill_null(True) for end in ("", "_other")]
+def _change() -> pl.Expr:
     unread = [pl.col(f"lookups{end}") == 0 for end in ("", "_other")]
     parts = [pl.col("traffic_change"), pl.col("found_in") != "both", ~pl.col("rows_match")]
-    for name in ("drift_p50", "drift_p99"):
-        ours, theirs = (pl.col(name + end).clip(1e-12).log() for end in ("", "_other"))
-        ratio = (ours - theirs).fill_nan(None)
-        ratio = ratio - ratio.median() if frame.height > 2 else ratio
-        parts.append(1 - (-ratio.abs() / 2).exp().fill_nan(0))
-    parts += [broken[0] | broken[1], unread[0] != unread[1]]
+    parts.append(unread[0] != unread[1])
     return pl.max_horizontal(part.cast(pl.Float64) for part in parts).fill_null(0)
+
+
+def _learning_change() -> pl.Expr:
+    """By how many doublings the ratio is beyond two or a half."""
+    return (pl.col("learning_ratio").log(2).abs() - 1).fill_nan(np.inf).fill_null(0).clip(0)
+
+
+def _trains(run: Summary) -> bool:
+    return any(table.dim and table.lookups > table.scored_lookups for table in run.tables)
 
 
 def _table_frame(
     this: Summary, other: Summary, pairs: Mapping[str, str], hot: int, same_ids: bool
 ) -> pl.DataFrame:
     theirs = {table.name: table for table in other.tables}
+    both_train = _trains(this) and _trains(other)
     records: list[tuple[Record, Record, Record]] = []
     for a in this.tables:
         if a.name not in pairs:
@@ -264,6 +264,8 @@ def _table_frame(
             both: Record = {"rows_match": False, "exact": False}
         else:
             both = {"rows_match": True, **overlaps(*sides, hot=hot)}
+        if both_train:
+            both["learning_ratio"] = learning_ratio(a, b)
         records.append((_table_record(a), _table_record(b), both))
     records += [({}, _table_record(b), {}) for b in theirs.values()]
     first = {
@@ -271,13 +273,16 @@ def _table_frame(
         **dict.fromkeys(OVERLAPS, pl.Float64),
     }
     frame = _side_by_side(records, first, _TABLE_MEASURES, ("exact", "drift_exact"))
-    later = {"rows_match": pl.Boolean, "traffic_change": pl.Float64}
+    later = {"rows_match": pl.Boolean, "traffic_change": pl.Float64, "learning_ratio": pl.Float64}
     frame = frame.hstack(
         pl.DataFrame(
             [{name: figures.get(name) for name in later} for *_, figures in records], schema=later
         )
     )
-    return frame.with_columns(change=_change(frame))
+    change = pl.col("change")
+    order = pl.col("found_in") == "both", change * (change >= _NOTABLE), _learning_change(), change
+    frame = frame.select(pl.exclude("learning_ratio"), _change().alias("change"), "learning_ratio")
+    return frame.sort(order, descending=True, maintain_order=True)
 
 
 def _feature_records(

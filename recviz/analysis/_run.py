@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -312,14 +312,22 @@ class Run:
         schema = {"rank": pl.Int64, "steps": pl.Int64, "status": pl.String, "lookups": pl.Int64}
         return pl.DataFrame(records, schema=schema, orient="row")
 
-    def findings(self, mute: str | Iterable[str] | None = None) -> pl.DataFrame:
+    def findings(
+        self, mute: str | Iterable[str] | None = None, *, baseline: Baseline | None = None
+    ) -> pl.DataFrame:
         """What looks wrong, gravest first, with a line for each table, field or feature.
 
         `severity` is "error", "warning" or "info"; a healthy run has only the last. `value` is the
         message's leading figure. `feature`, `step`, `row` and `field` are null where they do not
         apply. `mute` names kinds to leave out, in place of those that were given to `track`.
+
+        `baseline` is a good run to judge this one by: a Run, or the path of one. By default it is
+        the one that was given to `track`, which is not saved with a run.
         """
-        found = findings(self._summary, muted=None if mute is None else kinds_named(mute))
+        summary = self._summary
+        if baseline is not None:
+            summary = replace(summary, baseline=read_baseline(baseline))
+        found = findings(summary, muted=None if mute is None else kinds_named(mute))
         records = [[getattr(finding, name) for name in _FINDINGS] for finding in found]
         return pl.DataFrame(records, schema=_FINDINGS, orient="row")
 
@@ -423,6 +431,20 @@ class Run:
         from recviz.view._dashboard import show_run
 
         return show_run(self._stored, self.__repr__, display=False).widget
+
+
+Baseline = Run | str | os.PathLike[str]
+
+
+def read_baseline(given: Baseline) -> Summary:
+    if not isinstance(given, (Run, str, os.PathLike)):
+        raise TypeError(
+            f"`baseline` is a {type(given).__name__}. Give a Run, or the path of a run or log."
+        )
+    summary = (given if isinstance(given, Run) else load(given))._summary
+    if not any(table.lookups for table in summary.tables):
+        raise ValueError("The baseline has no lookups. Give a run that was good.")
+    return replace(summary, baseline=None)
 
 
 def load(path: str | os.PathLike[str]) -> Run:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,9 @@ from recviz._native import address
 from recviz.count._batches import SAMPLED, SEARCH_PERIOD, SEARCHED, Batches, KeyLayout
 from recviz.count._records import WINDOWS, FeatureSample, FeatureWindows
 from recviz.count._samplers import LookupSampler, Windows, mix
-from recviz.count._summary import FeatureSummary, OutOfRange
+from recviz.count._shifts import shifts
+from recviz.count._summary import FeatureSummary, OutOfRange, Shift
+from recviz.count._traffic import traffic_of
 
 # Above this many (feature, value) cells, sorting is cheaper than a dense histogram.
 _DENSE_CELLS = 1 << 16
@@ -26,6 +29,8 @@ _SUMS = ("examples", "filled_batches", "searched_bags", "filled_bags", "distinct
 _LASTS = ("last_filled_step", "last_step", "last_training_step")
 # A module's later calls in a step count as this one, as a loop over time may make hundreds.
 _MOST_USES = 8
+# A feature's `opening` is of this many ids, of which this many must differ.
+_OPENING_IDS, _VARIED = 512, 16
 _NO_LIMIT = np.iinfo(np.uint64).max
 
 
@@ -137,13 +142,45 @@ class Timeline:
         self._samples = [LookupSampler(most) for _ in range(features)]
         # With padding, which is left out only once it has been picked.
         self._seen = np.zeros(features, np.int64)
+        # Each feature's shifts when its windows were last merged, and the records of that moment
+        # until they have been searched.
+        self._shifts: list[list[Shift]] = [[] for _ in range(features)]
+        self._unsearched: dict[int, tuple[int, FeatureWindows, FeatureSample]] = {}
+
+    def earlier_shifts(self, feature: int) -> list[Shift]:
+        if records := self._unsearched.pop(feature, None):
+            self._shifts[feature] = shifts("", traffic_of(*records)[0], self._shifts[feature])
+        return self._shifts[feature]
+
+    def catch_up(self) -> bool:
+        """Search one feature's records. Returns whether any are left."""
+        for feature in list(self._unsearched)[:1]:
+            self.earlier_shifts(feature)
+        return bool(self._unsearched)
+
+    def _cover(self, step: int) -> None:
+        steps = self._windows.covered
+        for feature in range(len(self._samples)) if step >= steps > WINDOWS else ():
+            self.earlier_shifts(feature)
+            windows, sample = self.records(feature, 0)
+            if len(windows):
+                self._unsearched[feature] = steps, windows, sample
+        self._windows.cover(step)
 
     def add(
         self, batches: Batches, keys: np.ndarray, features: np.ndarray, sums: np.ndarray
     ) -> None:
         """`sums` has those of FeatureWindows for each of the keys."""
+        while len(keys):  # Windows merge at the same step, however many are added at once.
+            self._cover(int(batches.step[keys].min()))
+            now = batches.step[keys] < self._windows.covered
+            self._add(batches, keys[now], features[now], sums[now])
+            keys, features, sums = keys[~now], features[~now], sums[~now]
+
+    def _add(
+        self, batches: Batches, keys: np.ndarray, features: np.ndarray, sums: np.ndarray
+    ) -> None:
         steps, scored = batches.step[keys], (~batches.learns[keys]).astype(np.int64)
-        self._windows.cover(int(steps.max()))
         np.add.at(self._windows.sums, (steps >> self._windows.shift, features, scored), sums)
         order = features.argsort(kind="stable")
         keys, features, tags = keys[order], features[order], (2 * steps + scored)[order]
@@ -190,6 +227,9 @@ class Features:
     def __init__(self, fed: Sequence[Feature], sample_size: int) -> None:
         """`sample_size` is the most lookups that a feature's timeline keeps."""
         self._fed, self._timeline = fed, Timeline(len(fed), sample_size)
+        # Each feature's first ids in training, and then their checksum.
+        self._first_ids = {at: np.zeros(0, np.int64) for at in range(len(fed))}
+        self._openings = [0] * len(fed)
         self._feeding: dict[str, list[int]] = {}
         for at, feature in enumerate(fed):
             for table in feature.tables:
@@ -223,6 +263,9 @@ class Features:
             routes[:, 1] = [self._slots.setdefault(use, len(self._slots)) for use in uses]
         return routes
 
+    def catch_up(self) -> bool:
+        return self._timeline.catch_up()
+
     def _add_slots(self) -> None:
         more = len(self._slots) - len(self._owners)
         self._owners = np.array([feature for feature, *_ in self._slots], np.int64)
@@ -244,6 +287,8 @@ class Features:
         limited = np.flatnonzero((sizes > 0) & (self._limits[self._owners[feature]] < _NO_LIMIT))
         self._find_out_of_range(batches, keys[limited], self._owners[feature[limited]])
         _tally(self._strides, feature, stride)
+        if self._first_ids:
+            self._open(batches, keys, self._owners[feature])
         even = (batches.first_bag[keys] < 0) & (batches.padding[keys] < 0)
         _tally(self._lengths, feature[even], (sizes // stride.clip(min=1))[even], stride[even])
         empty = np.where(sizes, 0, stride)
@@ -269,6 +314,17 @@ class Features:
         lasts = np.where(sizes > 0, step, -1), step, np.where(batches.learns[keys], step, -1)
         np.add.at(self._sums, feature, sums)
         np.maximum.at(self._lasts, feature, np.stack(lasts, axis=1))
+
+    def _open(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
+        due = batches.learns[keys] & np.isin(features, list(self._first_ids))
+        due &= (batches.stop > batches.start)[keys]
+        for key, feature in zip(keys[due].tolist(), features[due].tolist(), strict=True):
+            if (ids := self._first_ids.pop(feature, None)) is not None:
+                more = batches.ids[batches.start[key] : batches.stop[key]]
+                if len(ids := np.append(ids, more[: _OPENING_IDS - len(ids)])) < _OPENING_IDS:
+                    self._first_ids[feature] = ids
+                elif len(np.unique(ids)) >= _VARIED and len(np.unique(np.diff(ids))) >= _VARIED:
+                    self._openings[feature] = zlib.crc32(ids.tobytes())
 
     def _find_out_of_range(self, batches: Batches, keys: np.ndarray, features: np.ndarray) -> None:
         # `reduceat` also goes over what lies between two keys, so they must be in their ids' order.
@@ -301,6 +357,11 @@ class Features:
         return dict(
             feature_names=names,
             has_raw_ids=is_raw,
+            earlier_shifts=tuple(
+                replace(shift, feature=name)
+                for name, at in feeding
+                for shift in self._timeline.earlier_shifts(at)
+            ),
             feature_windows=FeatureWindows.merged([windows for windows, _ in parts]),
             feature_sample=sample if is_raw else replace(sample, first_step=first_steps(sample.id)),
         )
@@ -321,6 +382,7 @@ class Features:
                 },
                 "out_of_range": tuple(self._out_of_range[feature].values()),
                 "takes_variable_batch": takes_variable_batch,
+                "opening": self._openings[feature],
             }
             for key, kind in self._histograms.items():
                 facts[key] = dict(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from recviz.count._summary import Field
+from recviz.count._summary import Field, Overlap
 
 # A live summary's fields are judged from up to this many rows, besides the heavy ones.
 FIELD_ROWS = 1 << 16
@@ -14,6 +14,8 @@ _MOST_COLUMNS = 1024
 # After this many examples, columns do not keep apart by chance; and after this many, ones that
 # have read a single row each are positions, not fields.
 _LEAST_EXAMPLES, _ENOUGH_EXAMPLES = 16, 4096
+# After this many examples, two columns whose ranges share less than this are meant to be apart.
+_OVERLAP_EXAMPLES, _SLIGHT = 256, 0.3
 _NOTHING = np.iinfo(np.int64).max
 
 
@@ -30,6 +32,8 @@ class FieldCounts:
         self._low, self._high = sizes.cumsum() - sizes, sizes.cumsum() - 1
         self._counts = np.zeros((2, len(sizes)), np.int64)
         self._examples = 0
+        # The least and greatest row of each column, whether or not fields are given.
+        self._reach = np.zeros((2, 0), np.int64)
         self.is_over = False
 
     def add(self, ids: np.ndarray, columns: int, padding: int, scored: bool) -> None:
@@ -42,20 +46,39 @@ class FieldCounts:
             self._counts = np.zeros((2, columns), np.int64)
         rows = ids + self._first_row
         real = (ids >= 0) & (rows < self._rows) & (ids != padding)
+        if columns == len(self._low):
+            self._note_reach(rows.reshape(-1, columns), real.reshape(-1, columns))
         if not self._names and columns == len(self._low):
-            added = self._by_column(rows.reshape(-1, columns), real.reshape(-1, columns))
+            added = self._by_column(real.reshape(-1, columns))
         else:
             order = self._low.argsort()
             which = np.searchsorted(self._low[order], rows[real], side="right") - 1
             added = np.bincount(order[which.clip(min=0)], minlength=len(order))
         self._counts[: 1 + scored] += added
 
-    def _by_column(self, rows: np.ndarray, real: np.ndarray) -> np.ndarray:
-        self._low = np.minimum(self._low, rows.min(axis=0, where=real, initial=_NOTHING))
-        self._high = np.maximum(self._high, rows.max(axis=0, where=real, initial=-1))
-        self._examples += len(rows)
+    def _note_reach(self, rows: np.ndarray, real: np.ndarray) -> None:
+        low = rows.min(axis=0, where=real, initial=_NOTHING)
+        high = rows.max(axis=0, where=real, initial=-1)
+        if self._examples:
+            low, high = np.minimum(low, self._reach[0]), np.maximum(high, self._reach[1])
+        self._reach, self._examples = np.stack([low, high]), self._examples + len(rows)
+
+    def _overlapping(self) -> np.ndarray:
+        (low, high), (next_low, next_high) = self._reach[:, :-1], self._reach[:, 1:]
+        in_turn = (low < next_low) & (next_low <= high) & (high < next_high)
+        return np.flatnonzero(in_turn & (high - next_low < _SLIGHT * (next_high - low)))
+
+    def overlaps(self) -> tuple[Overlap, ...]:
+        found = self._overlapping().tolist() if self._examples >= _OVERLAP_EXAMPLES else ()
+        return tuple(
+            Overlap(at, int(self._reach[0, at + 1]), int(self._reach[1, at])) for at in found
+        )
+
+    def _by_column(self, real: np.ndarray) -> np.ndarray:
+        self._low, self._high = self._reach
         order, starts = self._groups()
         merged = len(starts) < 2 and len(order) == len(self._low)
+        merged &= not len(self._overlapping())
         self.is_over = merged or (self._examples >= _ENOUGH_EXAMPLES and not self._has_fields())
         return np.asarray(real.sum(axis=0))
 

@@ -32,7 +32,7 @@ def rank_share(health: Health, columns: int) -> float | None:
 def with_largest_norm(health: Health, norms: np.ndarray) -> Health:
     """The last largest norms from every row's, since a sample may miss a row that blew up."""
     last = health.step == health.step.max(initial=0)
-    largest = float(norms.max(initial=0, where=np.isfinite(norms)))
+    largest = float(np.nan_to_num(norms.max(initial=0), nan=np.inf, posinf=np.inf))
     if largest <= health.norm_max[last & (health.group == HOT)].max(initial=0) * (1 + 1e-6):
         return health
     return replace(
@@ -141,12 +141,14 @@ def _group(parts: list[_Sums], squares: np.ndarray | None) -> tuple[tuple[object
         dims = 1 + int(shares.cumsum().searchsorted(0.95 - 1e-12)) if variance else 0
     size = sum(sums.weight * sums.part.size for sums in parts)
     ratio = (sum(sums.weight * sums.part.moved for sums in parts) / size) ** 0.5 if size else np.nan
-    sizes = _median(parts), max(sums.norms[-1] for sums in parts if len(sums.norms))
-    return (rows, read, *sizes, ratio, rank, dims, _cosine(parts), read == rows), shares
+    is_finite = read == sum(len(sums.norms) for sums in parts)
+    largest = max(sums.norms[-1] for sums in parts if len(sums.norms)) if is_finite else np.inf
+    measures = _median(parts), largest, ratio, rank, dims, _cosine(parts)
+    return (rows, read, *measures, read == rows and is_finite), shares
 
 
 def health_of(step: int, hot: RowGroup, rare: RowGroup) -> tuple[Health, Spectrum]:
-    """Rows that are not finite are left out."""
+    """A row that is not finite makes the largest norm infinite, and is left out of the rest."""
     dim = hot.values.shape[1]
     by_columns = dim <= min(len(hot.values) + len(rare.values), _WIDEST)
     if by_columns:

@@ -100,6 +100,32 @@ def merged_fields(parts: Sequence[tuple[Field, ...]]) -> tuple[Field, ...]:
 
 
 @dataclass(frozen=True)
+class Shift:
+    """A feature's traffic broke with its own past. Pairs are from before and after, if changed."""
+
+    feature: str
+    step: int
+    # The step from which it was as before, if it is again.
+    until: int | None = None
+    # The share of lookups that went to other ids; and if one id took them, its shares and that id.
+    moved: float | None = None
+    top_share: tuple[float, float] | None = None
+    top_id: int | None = None
+    length: tuple[float, float] | None = None
+    empty: tuple[float, float] | None = None
+    is_gradual: bool = False
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Two neighbouring columns of ids that keep to their own rows, but for a few that both read."""
+
+    column: int
+    first_row: int
+    last_row: int
+
+
+@dataclass(frozen=True)
 class Traits:
     """How the model uses a table, which advice has to fit. "" is not known."""
 
@@ -121,6 +147,14 @@ class Traits:
     optimizer: str = ""
     momentum: bool = False
     weight_decay: bool = False
+    # The first and the highest learning rate seen, above 0, and whether the optimizer's `eps` is
+    # zero in the table's `dtype`.
+    first_rate: float | None = None
+    highest_rate: float | None = None
+    eps_vanishes: bool = False
+    dtype: str = ""
+    # Whether it is known to have been loaded or trained before its drift began.
+    was_loaded: bool = fact(MAX, False)
     # In a profile, what the log's ids are: "int", "uint", or "text", which the labels then hold.
     id_type: str = ""
 
@@ -146,6 +180,8 @@ class WeightChecks:
     still_steps: int = fact(MIN, 0)
     # Whether some row was not finite before it was tracked.
     began_broken: bool = fact(MAX, False)
+    # The share of some rows with no lookup that were replaced between a load and the first step.
+    overwritten: float = fact(MAX, 0.0)
     padding_norm: float = fact(MAX, 0.0)
     padding_drift: float = fact(MAX, 0.0)
     # At the last two checkpoints. A merged run has only how far apart the ranks' are.
@@ -240,6 +276,9 @@ class TableSummary(TableTotals):
     traits: Traits = fact(NESTED, Traits())
     weight_checks: WeightChecks = fact(NESTED, WeightChecks(), stored="signs")
     fields: tuple[Field, ...] = ()
+    overlaps: tuple[Overlap, ...] = ()
+    # Those that were found when the timeline's windows were last merged.
+    earlier_shifts: tuple[Shift, ...] = fact(JOIN, ())
     # The features that feed it, and whether their ids are yet to be mapped to rows.
     feature_names: tuple[str, ...] = fact(Rule(_union), (), stored="features")
     has_raw_ids: bool = fact(MAX, False, stored="raw_features")
@@ -311,6 +350,8 @@ class FeatureSummary:
     distinct_filled_bags: int = 0
     # Whether the model would train as before on a variable batch.
     takes_variable_batch: bool = False
+    # A checksum of its first ids in training; 0 until there are enough, and varied enough.
+    opening: int = 0
     # If its module is called several times in a step, the same for each of those calls.
     uses: tuple[FeatureSummary, ...] = ()
 
@@ -355,7 +396,7 @@ class Calendar:
         return str(np.datetime_as_string(np.datetime64(int(when), "s"), unit)).replace("T", " ")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summary:
     steps: int
     # Every table, as it is now.
@@ -372,6 +413,8 @@ class Summary:
     time: float | None = None
     # In a profile that follows a column of times, some steps with the time of their first line.
     calendar: Calendar | None = None
+    # A good run to judge this one by. It is not stored.
+    baseline: Summary | None = None
 
     def index(self, name: str) -> int:
         """The place in `tables` of the one that a user means."""

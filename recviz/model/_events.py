@@ -256,6 +256,8 @@ class ModelEvents:
                 momentum = group.get("momentum") or next(iter(group.get("betas") or ()), 0)
                 sparse = name == "SparseAdam"
                 table.updater = name, bool(momentum) and not sparse, bool(group.get("weight_decay"))
+                table.group = group
+                table.note_rate()
         model = self.root()
         return model is not None and any(id(p) in groups for p in model.parameters())
 

@@ -107,6 +107,12 @@ def table_of(
             heat=Heat.of_grid(heat.grid(steps, rows), steps, rows, is_sampled=sample.level > 0),
             feature_sample=replace(by_feature, id=numbering.apart(by_feature.id, rows)),
             has_raw_ids=level > 0,
+            earlier_shifts=tuple(
+                s
+                if s.top_id is None
+                else replace(s, top_id=int(numbering.apart(np.array([s.top_id]), rows)[0]))
+                for s in fields["earlier_shifts"]
+            ),
         )
         if ids.dtype == pl.String:
             fields["labels"] = Labels(stats.row, ids.to_numpy())

@@ -291,7 +291,8 @@ def merged_table(
     every = list(parts.values())
     sharding, facts = Sharding(every, timing), merged_facts(every)
     table = TableSummary(
-        **sharding.facts() | {key: facts[key] for key in ("steps", "feature_names", "has_raw_ids")}
+        **sharding.facts()
+        | {key: facts[key] for key in ("steps", "feature_names", "has_raw_ids", "earlier_shifts")}
     )
     groups: dict[str, Any] = {}
     for name, kind in groups_of(TableSummary).items():

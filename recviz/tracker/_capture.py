@@ -79,6 +79,13 @@ class Capture:
         for name, reason in found.unsupported.items():
             text = f"{name!r} is not tracked. It is a {reason}. List it in `skip` to silence this."
             self.notes.add("not_tracked", text)
+        if loose := listing(n for m, n in found.unregistered.items() if id(m) not in found.owners):
+            text = (
+                f"The tables {loose} are in a plain list or dict, so they are not tracked, and an "
+                "optimizer of `model.parameters()` never trains them. Use nn.ModuleList or "
+                "nn.ModuleDict."
+            )
+            self.notes.add("not_tracked", text)
         for reason in dict.fromkeys(filter(None, (table.miscounted for table in found.tables))):
             alike = listing(table.name for table in found.tables if table.miscounted == reason)
             self.notes.add("not_counted", f"The counts of {alike} are too low: {reason}.")
@@ -242,6 +249,7 @@ class Capture:
                 if attempt.owner.steps.updates or tracked.has_moved:
                     counts.loaded_late[table.name] = attempt.owner.steps.steps
                 elif table.held:
+                    table.was_loaded = True
                     earlier = tracked.restart_drift()
                     attempt.initial.unstarted[table] = (
                         earlier if isinstance(earlier, KeptRows) else InitialRows()

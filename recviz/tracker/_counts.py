@@ -122,6 +122,10 @@ class ModelCounts:
     def tables(self) -> list[TrackedTable]:
         return self._shown or [max(self.by_index, key=lambda tracked: tracked.table.rows)]
 
+    def catch_up(self) -> bool:
+        """Do a little of the work that can wait. Returns whether there may be more."""
+        return any(each.history.catch_up() for each in self.tables) or self._features.catch_up()
+
     def of(self, table: Table) -> TrackedTable:
         return self.by_index[self._setup.index[table]]
 

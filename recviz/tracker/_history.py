@@ -209,6 +209,14 @@ def _norm(values: np.ndarray) -> float:
         return float(np.nan_to_num(np.sqrt(np.square(values, dtype=np.float64).sum())))
 
 
+def _overwritten(first: Measurement) -> float:
+    """The share of the spaced rows with no lookup that have moved by half their norm."""
+    stats = first.stats[first.spaced]
+    idle = stats[stats.measured & ~stats.trained]
+    is_usable = len(idle) >= _LEAST_ROWS and not first.usage.traits.read_directly
+    return float(np.mean(idle.drift > idle.norm / 2)) if is_usable else 0.0
+
+
 class Movement:
     """Follows whether a table learns, and its padding row and replicas, for its WeightChecks."""
 
@@ -247,6 +255,8 @@ class Movement:
         self.has_moved |= moved
         if moved or not now.usage.trainable:
             self._trained_steps_at_move = now.trained_steps
+        if self._first is None and now.usage.traits.was_loaded:
+            self._checks = replace(self._checks, overwritten=_overwritten(now))
         self._first = self._first or (
             prints[now.spaced],
             spaced,
@@ -258,7 +268,7 @@ class Movement:
             values = np.nan_to_num(spaced[:, 0], posinf=0, neginf=0).tolist()
             replicas = (*replicas[-1:], ReplicaValues(now.step, tuple(values)))
         broken = self._checks.began_broken or now.began_broken
-        self._checks = WeightChecks(began_broken=broken, replica_values=replicas)
+        self._checks = replace(self._checks, began_broken=broken, replica_values=replicas)
         with np.errstate(all="ignore"):
             return norms(spaced - self._first[1])
 

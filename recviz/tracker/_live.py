@@ -238,7 +238,8 @@ class LiveRun:
     # That of its latest dashboard.
     feed: Any = None
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, baseline: Summary | None) -> None:
+        self._baseline = baseline
         self._capture, self._ranks = weakref.ref(capture), capture.setup.ranks
         self.final: Summary | None = None
 
@@ -267,7 +268,8 @@ class LiveRun:
         return self.final or self.empty_part(Note("not_counted", text))
 
     def _for_users(self, part: Summary) -> Summary:
-        summary, failure = summary_alone(part, self._ranks), self.log_failure
+        summary = replace(summary_alone(part, self._ranks), baseline=self._baseline)
+        failure = self.log_failure
         if self._ranks == 1:
             summary = summary.with_notes(*unseen_notes(summary.tables))
         return (

@@ -223,8 +223,7 @@ class Owner:
             if self._ready:
                 return min(max((time.monotonic() - self._stuck_since) / 4, _POLL), _LONGEST_POLL)
             # What can wait is done a table at a time, so that a step never waits for all of it.
-            has_more = any(tracked.history.catch_up() for tracked in self.counts.tables)
-            return 0.0 if has_more else None
+            return 0.0 if self.counts.catch_up() else None
         except Closed:
             self._ready.clear()
             return None

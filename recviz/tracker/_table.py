@@ -323,6 +323,7 @@ class TrackedTable:
             effective_rank_share=rank_share(health, now.values.shape[1]) if now else None,
             weight_checks=self._movement.checks(now) if now else WeightChecks(),
             fields=self._fields(totals, stats, estimated["popularity"].heavy),
+            overlaps=self.fields.overlaps(),
             row_history=self.history.rows(
                 steps - 1, _history_of(steps - 1, every, followed, FOLLOWED)
             ),

@@ -32,7 +32,7 @@ from recviz.tracker._plan import plan_memory
 if TYPE_CHECKING:
     import polars as pl
 
-    from recviz.analysis._run import Run
+    from recviz.analysis._run import Baseline, Run
     from recviz.tracker._log import LogWriter
     from recviz.view._dashboard import Dashboard
 
@@ -60,6 +60,7 @@ def track(
     padding: Mapping[str, int] | None = None,
     functional: bool = False,
     mute: str | Iterable[str] = (),
+    baseline: Baseline | None = None,
 ) -> Tracker:
     """Record every embedding lookup of `model` from now on, without changing its training.
 
@@ -81,6 +82,7 @@ def track(
         functional: Also count `F.embedding`, `F.embedding_bag` and `weight[ids]`, on tables and on
             the model's other matrices.
         mute: Kinds of finding to leave out, wherever this run is shown.
+        baseline: A good run, or the path of one, that this tracker's findings judge it by.
     """
     return Tracker(
         model,
@@ -95,6 +97,7 @@ def track(
         padding=padding,
         functional=functional,
         mute=mute,
+        baseline=baseline,
     )
 
 
@@ -116,12 +119,18 @@ class Tracker:
         padding: Mapping[str, int] | None = None,
         functional: bool = False,
         mute: str | Iterable[str] = (),
+        baseline: Baseline | None = None,
     ) -> None:
         if not isinstance(log_dir, (str, os.PathLike, type(None))):
             raise TypeError(f"`log_dir` must be a path or a URL, not a {type(log_dir).__name__}.")
         self._writer: LogWriter | None = None
         log = None if log_dir is None else place(log_dir)
         room, muted = parse_bytes(memory, "memory"), kinds_named(mute)
+        good = None
+        if baseline is not None:
+            from recviz.analysis._run import read_baseline
+
+            good = read_baseline(baseline)
         found, rank = discover(model, skip, functional), world()
         check_optimizer(optimizer)
         apply_padding(padding, found.tables)
@@ -135,7 +144,7 @@ class Tracker:
             model, setup, manual_steps or optimizer is not None, optimizer, functional
         )
         self._capture: Capture | None = capture
-        self._live = LiveRun(capture)
+        self._live = LiveRun(capture, good)
         if log is not None:
             self._start_log(capture, log)
 

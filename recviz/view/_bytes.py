@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from recviz._names import clipped, format_bytes
 from recviz.analysis._worth import counts_text
 from recviz.view._charts import BLUE, GREEN, LEGEND, ORANGE, SKY, plain
+from recviz.view._report import beside
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -94,14 +95,13 @@ def figure(every: Sequence[StoredTable]) -> go.Figure:
                     y=[piece[0] for piece in some],
                     hovertext=[plain(f"{format_bytes(p[1 + column])}, {p[4]}") for p in some],
                     **{"name": kind, "legendgroup": kind, "showlegend": column == 2},
-                    **{"orientation": "h", "hoverinfo": "text", "width": 0.7},
+                    **{"orientation": "h", "hoverinfo": "text", "width": [0.7] * len(some)},
                     marker={"color": _COLOURS[kind], "line": {"color": "white", "width": 0.5}},
                 )
                 result.add_trace(bar, 1, column)
         totals = [table.bytes if column == 2 else table.bytes_before for table in tables]
         for y, total in enumerate(totals):
-            where = {"x": total, "y": y, "xref": f"x{column}", "yref": f"y{column}", "xshift": 3}
-            result.add_annotation(where, text=format_bytes(total), xanchor="left", showarrow=False)
+            beside(result, column, total, y, format_bytes(total))
         result.update_xaxes(col=column, range=[0, 1.25 * max(totals)], visible=False)
     ticks = [f"{plain(clipped(table.short, 32))}  " for table in tables]
     places, height = list(range(len(tables))), 30 * len(tables) + 10

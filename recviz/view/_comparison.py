@@ -97,10 +97,8 @@ def figure(
     tables: pl.DataFrame, features: pl.DataFrame, hot: int, names: tuple[str, str]
 ) -> go.Figure:
     short = short_names(set(tables["table"]))
-    frames = [
-        frame.sort("change", descending=True, maintain_order=True).head(_MOST_LINES)
-        for frame in (tables, features)
-    ]
+    features_first = features.sort("change", descending=True, maintain_order=True)
+    frames = [frame.head(_MOST_LINES) for frame in (tables, features_first)]
     heights = [30 * frame.height + 30 for frame in frames]
     gap = 80
     result = make_subplots(

@@ -133,9 +133,18 @@ def overview(
 
 _VIEWS: dict[str, dict[str, str]] = {
     "non_finite": {"tab": "drift", "ranking": "moved"},
-    **{kind: {"tab": "drift"} for kind in ("not_learning", "moved_without_lookup")},
-    **{kind: {"tab": "health"} for kind in ("exploding", "collapse", "unused_dims")},
-    "shift": {"tab": "timeline"},
+    **{
+        kind: {"tab": "drift"}
+        for kind in (
+            "not_learning",
+            "moved_without_lookup",
+            "precision",
+            "overwritten",
+            "learning_differs",
+        )
+    },
+    **{kind: {"tab": "health"} for kind in ("exploding", "vanishing", "collapse", "unused_dims")},
+    **{kind: {"tab": "timeline"} for kind in ("shift", "feature_differs")},
     **{kind: {"tab": "strides"} for kind in ("out_of_range", "empty_feature", "duplication")},
     **{kind: {"tab": "ranks"} for kind in ("imbalance", "replicas_differ")},
     "collision_overflow": {"order": "popularity"},

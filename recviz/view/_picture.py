@@ -2,89 +2,40 @@
 
 from __future__ import annotations
 
-import io
-import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from textwrap import wrap
 from typing import Any
-from unicodedata import combining, normalize
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
 
 from recviz._names import clipped, moment, short_names
 from recviz.analysis import _frames, _views
 from recviz.analysis._findings import Finding, shown
 from recviz.count._summary import Summary, TableSummary
 from recviz.view import _bins, _charts
+from recviz.view._drawing import (
+    BLANK,
+    FAINT,
+    INK,
+    RULE,
+    SCALE,
+    WIDTH,
+    as_png,
+    draw_text,
+    drawable_name,
+    fill,
+)
 
-WIDTH = 940
 _STATIC = (
     "A static picture; the run may have gone on since. The live dashboard needs the kernel, "
     "and after a page reload returns when the running cell ends."
 )
 _MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS, _MOST_LINES = 4, 8, 3, 4, 30
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112
-INK, FAINT, _RULE, _BLANK = "#1f2933", "#66707c", "#ccd2d9", "#f1f3f5"
-# Device pixels per CSS pixel, for sharp text on dense screens. Positions are in CSS pixels.
-_SCALE = 2
-_PUNCTUATION = str.maketrans("‘’“”–—×≈", "''\"\"--x~")
 _VIRIDIS = ("#440154", "#472d7b", "#3b528b", "#2c728e", "#21918c", "#28ae80", "#5ec962", "#addc30")
 _ANCHORS = np.array([ImageColor.getrgb(colour) for colour in (*_VIRIDIS, "#fde725")])
 _SHADES = np.array([np.interp(np.linspace(0, 8, 32), range(9), tone) for tone in _ANCHORS.T]).T
-
-
-@cache
-def _font(size: float) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
-    return ImageFont.load_default(round(11 * size * _SCALE))
-
-
-def _drawable(text: str) -> str:
-    """Pillow's own font has ASCII letters alone, so accents go, and other scripts are left out."""
-    bare = "".join(c for c in normalize("NFKD", " ".join(text.splitlines())) if not combining(c))
-    return re.sub(r"[^ -~]+( +[^ -~]+)*", "...", bare.translate(_PUNCTUATION))
-
-
-def _named(text: str | None, instead: str) -> str:
-    """`text` if all of it can be drawn. Otherwise `instead`, with whatever is left to read."""
-    rest = _drawable(text or "")
-    if text and "..." not in rest.removesuffix("..." if text.endswith("…") else ""):
-        return rest
-    return f"{instead} {rest}" if re.search(r"\w", rest) else instead
-
-
-def _text(
-    image: Image.Image,
-    x: float,
-    y: float,
-    text: str,
-    colour: str = INK,
-    align: str = "l",
-    size: float = 1,
-) -> None:
-    """`align` is "l", "m" or "r"."""
-    draw, place = ImageDraw.Draw(image), (x * _SCALE, (y - 2) * _SCALE)
-    draw.text(place, _drawable(text), colour, _font(size), anchor=f"{align}a")
-
-
-def _fill(
-    image: Image.Image, x: float, y: float, width: float, height: float, paint: str | np.ndarray
-) -> None:
-    """With one colour, or with [height, width, 3] colours, stretched to fit."""
-    left, top, right, bottom = (round(v * _SCALE) for v in (x, y, x + width, y + height))
-    if isinstance(paint, str):
-        image.paste(paint, (left, top, right, bottom))
-    else:
-        size = right - left, bottom - top
-        cells = Image.fromarray(paint.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
-        image.paste(cells, (left, top))
-
-
-def _png(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "png")
-    return file.getvalue()
 
 
 def _short(number: float) -> str:
@@ -97,12 +48,12 @@ def _short(number: float) -> str:
 def _axes(
     image: Image.Image, x: int, y: int, title: str, ends: tuple[str, str], steps: int
 ) -> None:
-    _text(image, x, y - _LINE, title, FAINT)
-    _text(image, x - 3, y, ends[0], FAINT, align="r")
-    _text(image, x - 3, y + _PLOT_HEIGHT - 10, ends[1], FAINT, align="r")
+    draw_text(image, x, y - _LINE, title, FAINT)
+    draw_text(image, x - 3, y, ends[0], FAINT, align="r")
+    draw_text(image, x - 3, y + _PLOT_HEIGHT - 10, ends[1], FAINT, align="r")
     for share, text, align in ((0, "0", "l"), (0.5, "step", "m"), (1, f"{steps:,}", "r")):
-        _text(image, x + share * _PLOT_WIDTH, y + _PLOT_HEIGHT + 3, text, FAINT, align)
-    _fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, _BLANK)
+        draw_text(image, x + share * _PLOT_WIDTH, y + _PLOT_HEIGHT + 3, text, FAINT, align)
+    fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, BLANK)
 
 
 def _cells(edges: np.ndarray, pixels: int) -> np.ndarray:
@@ -122,15 +73,15 @@ def _heatmap(image: Image.Image, x: int, y: int, grid: _views.Grid, *, ranked: b
     low, high = _bins.colour_range(rate)
     shade = np.nan_to_num((rate - low).clip(0) / (high - low) * (len(_SHADES) - 1)).round()
     colours = np.where(
-        np.isnan(rate)[..., None], ImageColor.getrgb(_BLANK), _SHADES[shade.astype(int)]
+        np.isnan(rate)[..., None], ImageColor.getrgb(BLANK), _SHADES[shade.astype(int)]
     )
-    bands = _cells(np.log1p(grid.row_edges) if ranked else grid.row_edges, _PLOT_HEIGHT * _SCALE)
-    columns = _cells(grid.step_edges, _PLOT_WIDTH * _SCALE)
-    _fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, colours[bands][:, columns])
+    bands = _cells(np.log1p(grid.row_edges) if ranked else grid.row_edges, _PLOT_HEIGHT * SCALE)
+    columns = _cells(grid.step_edges, _PLOT_WIDTH * SCALE)
+    fill(image, x, y, _PLOT_WIDTH, _PLOT_HEIGHT, colours[bands][:, columns])
     below = y + _PLOT_HEIGHT + 19
-    _fill(image, x + 48, below + 2, _PLOT_WIDTH - 96, 6, _SHADES[None])
-    _text(image, x + 45, below, _charts.rate_text(low), FAINT, align="r")
-    _text(image, x + _PLOT_WIDTH - 45, below, _charts.rate_text(high), FAINT)
+    fill(image, x + 48, below + 2, _PLOT_WIDTH - 96, 6, _SHADES[None])
+    draw_text(image, x + 45, below, _charts.rate_text(low), FAINT, align="r")
+    draw_text(image, x + _PLOT_WIDTH - 45, below, _charts.rate_text(high), FAINT)
 
 
 def _drift(image: Image.Image, x: int, y: int, table: TableSummary, steps: int) -> None:
@@ -145,28 +96,30 @@ def _drift(image: Image.Image, x: int, y: int, table: TableSummary, steps: int) 
         line = [(p.step / max(steps - 1, 1), getattr(p, quantile) / top) for p in points]
         outline = [(line[0][0], 0), *line, (1, line[-1][1]), (1, 0)]
         corners = [(x + at * _PLOT_WIDTH, y + (1 - up) * _PLOT_HEIGHT) for at, up in outline]
-        ImageDraw.Draw(image).polygon([(a * _SCALE, b * _SCALE) for a, b in corners], colour)
-        _fill(image, x + 122 - place * 50, y + _PLOT_HEIGHT + 20, 8, 8, colour)
-        _text(image, x + 133 - place * 50, y + _PLOT_HEIGHT + 19, quantile, FAINT)
+        ImageDraw.Draw(image).polygon([(a * SCALE, b * SCALE) for a, b in corners], colour)
+        fill(image, x + 122 - place * 50, y + _PLOT_HEIGHT + 20, 8, 8, colour)
+        draw_text(image, x + 133 - place * 50, y + _PLOT_HEIGHT + 19, quantile, FAINT)
 
 
 def _table(image: Image.Image, y: int, table: TableSummary, name: str, steps: int) -> None:
-    _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)
-    _text(image, 12, y + 8, clipped(name, 31), size=1.25)
+    fill(image, 12, y, WIDTH - 24, 0.5, RULE)
+    draw_text(image, 12, y + 8, clipped(name, 31), size=1.25)
     about, skew = "" if table.is_exact else "~", _views.skew(table)
     share = table.touched / max(table.rows, 1)
-    _text(image, 12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
-    _text(image, 12, y + 28 + _LINE, f"{table.lookups:,} lookups", FAINT)
+    draw_text(image, 12, y + 28, f"{table.rows:,} rows, {about}{share:.1%} touched", FAINT)
+    draw_text(image, 12, y + 28 + _LINE, f"{table.lookups:,} lookups", FAINT)
     if skew is not None:
-        _text(image, 12, y + 28 + 2 * _LINE, f"hottest 1% of rows take {about}{skew:.0%}:", FAINT)
+        draw_text(
+            image, 12, y + 28 + 2 * _LINE, f"hottest 1% of rows take {about}{skew:.0%}:", FAINT
+        )
     hot = table.row_stats[table.row_stats.hottest(5)]
     for line, label in enumerate(table.labels.texts(hot.row)):
         below = y + 32 + (line + 3) * _LINE
-        _text(image, 44, below, _short(hot.lookups[line]), align="r")
+        draw_text(image, 44, below, _short(hot.lookups[line]), align="r")
         plain = (
             f"id {hot.raw_id[line]}" if table.traits.id_type == "int" else f"row {hot.row[line]}"
         )
-        _text(image, 52, below, clipped(_named(label, plain), 33))
+        draw_text(image, 52, below, clipped(drawable_name(label, plain), 33))
     _heatmap(image, 298, y + 24, _views.grid_by_row(table), ranked=False)
     _heatmap(image, 520, y + 24, _views.grid_by_popularity(table), ranked=True)
     if table.dim:
@@ -213,33 +166,35 @@ def grid_picture(title: str, grid: Sequence[Sequence[str]], notes: Sequence[str]
     """A header and lines of text, of which the first column has names."""
     lines, more = grid[: _MOST_LINES + 1], len(grid) - 1 - _MOST_LINES
     notes = [*notes[:_MOST_NOTES], *[f"{more:,} more are in tables()."] * (more > 0)]
-    size = WIDTH * _SCALE, (44 + (len(lines) + len(notes)) * _LINE) * _SCALE
+    size = WIDTH * SCALE, (44 + (len(lines) + len(notes)) * _LINE) * SCALE
     image = Image.new("RGB", size, "white")
-    _text(image, 12, 10, title, size=1.25)
+    draw_text(image, 12, 10, title, size=1.25)
     _grid(image, 32, lines)
     for place, note in enumerate(notes, start=len(lines)):
-        _text(image, 12, 36 + place * _LINE, clipped(f"Note: {note}", 150), _charts.RED)
-    return _png(image)
+        draw_text(image, 12, 36 + place * _LINE, clipped(f"Note: {note}", 150), _charts.RED)
+    return as_png(image)
 
 
 def _grid(image: Image.Image, y: int, lines: Sequence[Sequence[str]]) -> None:
     for place, (name, *numbers) in enumerate(lines):
         colour = INK if place else FAINT
-        _text(image, 12, y + place * _LINE, clipped(name, 40), colour)
+        draw_text(image, 12, y + place * _LINE, clipped(name, 40), colour)
         for column, number in enumerate(numbers):
-            _text(image, 326 + column * 120, y + place * _LINE, number, colour, align="r")
+            draw_text(image, 326 + column * 120, y + place * _LINE, number, colour, align="r")
 
 
 def picture(summary: Summary | None, by_table: Mapping[str, list[Finding]] | None = None) -> bytes:
     """A PNG to be shown `WIDTH` pixels wide. Its size does not grow with the run."""
     if summary is None:
-        image = Image.new("RGB", (WIDTH * _SCALE, 50 * _SCALE), "white")
-        _text(image, 12, 10, f"recviz   no run had been written on {moment()}", size=1.25)
-        _text(image, 12, 30, _STATIC, FAINT)
-        return _png(image)
+        image = Image.new("RGB", (WIDTH * SCALE, 50 * SCALE), "white")
+        draw_text(image, 12, 10, f"recviz   no run had been written on {moment()}", size=1.25)
+        draw_text(image, 12, 30, _STATIC, FAINT)
+        return as_png(image)
     every = summary.tables
     short = short_names(table.name for table in every)
-    names = {name: _named(short[name], f"table {at}") for at, name in enumerate(short, start=1)}
+    names = {
+        name: drawable_name(short[name], f"table {at}") for at, name in enumerate(short, start=1)
+    }
     tables = sorted(every, key=lambda table: -table.lookups)[: _MOST_TABLES if summary.steps else 0]
     features = _feature_lines(summary, names)
     notes = [clipped(f"Note: {note.text}", 150) for note in summary.notes[:_MOST_NOTES]]
@@ -247,10 +202,10 @@ def picture(summary: Summary | None, by_table: Mapping[str, list[Finding]] | Non
     top = 50 + _LINE + len(found) * _LINE + 4 * bool(found)
     y = top + len(tables) * _TABLE_HEIGHT
     image = Image.new(
-        "RGB", (WIDTH * _SCALE, (y + (len(features) + len(notes) + 1) * _LINE) * _SCALE), "white"
+        "RGB", (WIDTH * SCALE, (y + (len(features) + len(notes) + 1) * _LINE) * SCALE), "white"
     )
     ranks = f"   ranks: {len(summary.ranks):,}" if len(summary.ranks) > 1 else ""
-    _text(
+    draw_text(
         image,
         12,
         10,
@@ -259,18 +214,18 @@ def picture(summary: Summary | None, by_table: Mapping[str, list[Finding]] | Non
     )
     legend = "Colour is lookups per row per step, on a log scale; ~ marks an estimate. "
     legend += f"The {len(tables)} busiest tables are shown. " if len(tables) < len(every) else ""
-    _text(image, 12, 30, _STATIC, FAINT)
-    _text(image, 12, 30 + _LINE, legend if tables else "No step had run by then.", FAINT)
+    draw_text(image, 12, 30, _STATIC, FAINT)
+    draw_text(image, 12, 30 + _LINE, legend if tables else "No step had run by then.", FAINT)
     if summary.time:
-        _text(image, WIDTH - 12, 10, f"as of {moment(summary.time)}", align="r", size=1.25)
+        draw_text(image, WIDTH - 12, 10, f"as of {moment(summary.time)}", align="r", size=1.25)
     for place, (severity, text) in enumerate(found):
         colour = _charts.BLUE if severity == "info" else _charts.RED
-        _text(image, 12, 63 + place * _LINE, severity.upper(), colour)
-        _text(image, 74, 63 + place * _LINE, text)
+        draw_text(image, 12, 63 + place * _LINE, severity.upper(), colour)
+        draw_text(image, 74, 63 + place * _LINE, text)
     for place, table in enumerate(tables):
         _table(image, top + place * _TABLE_HEIGHT, table, names[table.name], summary.steps)
-    _fill(image, 12, y, WIDTH - 24, 0.5, _RULE)
+    fill(image, 12, y, WIDTH - 24, 0.5, RULE)
     _grid(image, y + 8, features)
     for place, note in enumerate(notes, start=len(features)):
-        _text(image, 12, y + 10 + place * _LINE, note, _charts.RED)
-    return _png(image)
+        draw_text(image, 12, y + 10 + place * _LINE, note, _charts.RED)
+    return as_png(image)

@@ -13,7 +13,6 @@ from plotly.subplots import make_subplots
 from recviz._names import listing, short_names
 from recviz.analysis import _frames, _sizing, _views
 from recviz.analysis._frames import GROUP_NAMES
-from recviz.analysis._shifts import shifts
 from recviz.analysis._timeline import FeatureTimeline, timelines
 from recviz.count._summary import TableSummary
 from recviz.store._reader import Stored
@@ -242,7 +241,7 @@ class Plots:
             raise ValueError(f"Say which feature to draw: {listing(names.values())}.")
         table, timeline = found[meant[0]]
         figure = timeline_figure(
-            timeline, table.is_exact, (shift.step for shift in shifts(timeline.traffic))
+            timeline, table.is_exact, (shift.step for shift in timeline.shifts())
         )
         return titled(
             figure.update_xaxes(time_axis(self._summary.calendar)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,12 @@ from recviz.view._host import in_jupyter
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
+
+
+def beside(figure: go.Figure, column: int, x: float, y: int, text: str) -> None:
+    """Write to the right of a bar."""
+    where = {"x": x, "y": y, "xref": f"x{column}", "yref": f"y{column}", "xshift": 3}
+    figure.add_annotation(where, text=text, xanchor="left", showarrow=False, font_size=11)
 
 
 class Report:
@@ -39,7 +46,17 @@ class Report:
 
         if not in_jupyter():
             return print(repr(self))
-        self.plot().show()
+        from recviz.view._bar_picture import bar_picture
+        from recviz.view._drawing import WIDTH
+
+        figure = self.plot()
+        # The picture is for where no script runs, as on GitHub.
+        scripted = {"application/vnd.plotly.v1+json": json.loads(figure.to_json())}
+        display(
+            scripted | {"image/png": bar_picture(figure)},
+            raw=True,
+            metadata={"image/png": {"width": WIDTH}},
+        )
         display({"text/html": self._paragraphs(), "text/plain": repr(self)}, raw=True)
 
     def _display_(self) -> Any:

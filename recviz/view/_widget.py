@@ -17,7 +17,8 @@ import traitlets
 from IPython.display import display
 
 from recviz.view import _host, _page
-from recviz.view._picture import WIDTH, picture
+from recviz.view._drawing import WIDTH
+from recviz.view._picture import picture
 from recviz.view._selection import Selection
 
 _STATUSES = ("waiting", "live", "replaced", "stalled", "failed", "finished", "stopped", "snapshot")

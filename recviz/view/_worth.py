@@ -12,7 +12,7 @@ from recviz._names import clipped, format_bytes, printable, resolve
 from recviz.analysis._text import aligned
 from recviz.analysis._worth import VERDICTS, Effect, Gain, advice, effect_frame
 from recviz.view._charts import BLUE, GREY, LEGEND, ORANGE, RED, plain
-from recviz.view._report import Report
+from recviz.view._report import Report, beside
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -133,10 +133,7 @@ def _label(figure: go.Figure, column: int, gains: Sequence[Any], words: Sequence
     digits = max(2 - floor(log10(span / 1.5)), 0)
     for y, (gain, word) in enumerate(zip(gains, words, strict=True)):
         number = f"{round(gain.value, digits) + 0:+.{digits}f}"
-        where = {"x": max(ends[y][1], 0), "y": y, "xref": f"x{column}", "yref": f"y{column}"}
-        figure.add_annotation(
-            where, text=number + word, xanchor="left", xshift=3, showarrow=False, font_size=11
-        )
+        beside(figure, column, max(ends[y][1], 0), y, number + word)
     scale = [low - 0.04 * span, high + (0.75 if words[0] else 0.45) * span]
     figure.update_xaxes(col=column, range=scale, zerolinecolor="#66707c", zerolinewidth=1)
 
@@ -173,8 +170,6 @@ def _figure(
         size = {
             "x": [line.bytes for _, line in some],
             "y": [y for y, _ in some],
-            "text": [format_bytes(line.bytes) for _, line in some],
-            "textposition": "outside",
             "hovertext": [f"{line.rows:,} rows" for _, line in some],
         }
         panels = [size, _gain_bars(some, [line.gain for _, line in some])]
@@ -184,7 +179,7 @@ def _figure(
             bar = go.Bar(
                 **bars,
                 **{"name": verdict, "legendgroup": verdict, "showlegend": column == 1},
-                **{"orientation": "h", "hoverinfo": "text+name", "constraintext": "none"},
+                **{"orientation": "h", "hoverinfo": "text+name"},
                 marker={"color": colour, "line_width": 0},
                 width=[0.8 if y in tops else 0.45 for y, _ in some],
             )
@@ -196,6 +191,8 @@ def _figure(
     _label(figure, 2, gains, [f"  {line.verdict}" for line in lines])
     if trains:
         _label(figure, 3, [line.train_gain for line in lines], [""] * len(lines))
+    for y, line in enumerate(lines):
+        beside(figure, 1, line.bytes, y, format_bytes(line.bytes))
     largest = max(line.bytes for line in lines)
     figure.update_xaxes(col=1, range=[0, 1.6 * largest], showticklabels=False, zeroline=False)
     figure.update_xaxes(showgrid=False, nticks=5)

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from weakref import WeakKeyDictionary
 
 from recviz._names import KINDS, listing, short_names
-from recviz.analysis._findings import _features, _lookups, _ranks, _weights
-from recviz.analysis._findings._base import SEVERITIES, Finding, Subject
+from recviz.analysis._findings import (
+    _baseline,
+    _features,
+    _geometry,
+    _ids,
+    _lookups,
+    _ranks,
+    _weights,
+)
+from recviz.analysis._findings._base import INFO, SEVERITIES, WARNING, Finding, Subject
+from recviz.analysis._pairs import pair_tables
 from recviz.count._records import timeline_shift
 from recviz.count._summary import Summary
 
@@ -19,15 +29,44 @@ _TABLE_CHECKS = (
     _lookups.hot_row,
     _lookups.collision_overflow,
     _lookups.collisions,
-    _weights.soundness,
+    _geometry.soundness,
     _ranks.replicas_differ,
     _weights.padding_row,
     _lookups.unused_rows,
     _lookups.second_epoch,
+    _geometry.vanishing,
+    _weights.rounded_away,
+    _weights.overwritten,
+    _ids.fields_overlap,
+    _ids.padded_item,
+    _baseline.learning,
+    _baseline.cold_start,
 )
-_RUN_CHECKS = (_features.empty_feature, _ranks.imbalance, _features.duplication)
+# These go through a sample of the lookups, which takes the most time.
+_TRAFFIC_CHECKS = (_features.shift, _ids.lost_bits, _baseline.traffic, _baseline.served_as_trained)
+_TRAFFIC_KINDS = ("shift", "lost_bits", "ids_differ", "feature_differs")
+# A good run may have these too, and then they are how the model is.
+_USUAL = (
+    "untrained_served",
+    "hot_row",
+    "collision_overflow",
+    "collisions",
+    "collapse",
+    "empty_feature",
+    "lost_bits",
+    "vanishing",
+)
+_RUN_CHECKS = (
+    _features.empty_feature,
+    _ranks.imbalance,
+    _ranks.same_batches,
+    _features.duplication,
+    _baseline.missing_tables,
+)
 # This many findings that differ only in their figures are shown as one.
 _MANY = 3
+# Each frame of a dashboard needs them.
+_of_baselines: WeakKeyDictionary[Summary, list[Finding]] = WeakKeyDictionary()
 
 
 def of_tables(
@@ -35,16 +74,41 @@ def of_tables(
 ) -> dict[str, list[Finding]]:
     """What is found in each of the summary's `tables` by itself.
 
-    Looking for shifts takes the most time. It is not done again in tables that have the
-    `same_traffic` as when these were found.
+    The slow checks are not done again in tables that have the `same_traffic` as when these were
+    found.
     """
     found = {}
     for subject in Subject.all_of(summary):
         earlier = same_traffic.get(subject.table.name)
-        shifts = _features.shift(subject) if earlier is None else earlier
+        slow = (
+            [f for check in _TRAFFIC_CHECKS for f in check(subject)] if earlier is None else earlier
+        )
         others = (finding for check in _TABLE_CHECKS for finding in check(subject))
-        found[subject.table.name] = [*others, *(each for each in shifts if each.kind == "shift")]
+        found[subject.table.name] = [
+            *others,
+            *(each for each in slow if each.kind in _TRAFFIC_KINDS),
+        ]
     return found
+
+
+def _unless_usual(found: list[Finding], summary: Summary, good: Summary) -> list[Finding]:
+    if good not in _of_baselines:
+        _of_baselines[good] = [each for each in findings(good, muted=()) if each.kind in _USUAL]
+    pairs = pair_tables(summary, good, {})
+    usual = {(each.kind, each.table, each.field): each for each in _of_baselines[good]}
+
+    def judged(finding: Finding) -> Finding:
+        twin = usual.get((finding.kind, pairs.get(finding.table or ""), finding.field))
+        if (
+            twin is None
+            or finding.severity != WARNING
+            or finding.value > 1.5 * twin.value
+            or finding.step != twin.step
+        ):
+            return finding
+        return finding._replace(severity=INFO, fact=f"{finding.fact} The baseline has that too.")
+
+    return list(map(judged, found))
 
 
 def findings(
@@ -56,7 +120,8 @@ def findings(
     by_table = of_tables(summary) if by_table is None else by_table
     found = [finding for table in summary.totals for finding in by_table.get(table.name, ())]
     found += [finding for check in _RUN_CHECKS for finding in check(summary)]
-    found = _weights.after_second_epoch(found)
+    found = _geometry.after_second_epoch(found)
+    found = found if summary.baseline is None else _unless_usual(found, summary, summary.baseline)
     found = [f for f in found if f.kind not in (summary.muted if muted is None else muted)]
     found = _features.together(summary, found)
     return sorted(found, key=lambda f: (SEVERITIES.index(f.severity), KINDS.index(f.kind)))

@@ -9,9 +9,18 @@ import numpy as np
 
 from recviz._names import clipped, short_names
 from recviz.analysis._frames import raw_ids, short_feature
+from recviz.analysis._pairs import pair_tables
 from recviz.count._summary import Calendar, FeatureSummary, Field, Summary, TableSummary
 
 SEVERITIES = ERROR, WARNING, INFO = ("error", "warning", "info")
+_OF_FEATURES = (
+    "empty_feature",
+    "duplication",
+    "shift",
+    "ids_differ",
+    "feature_differs",
+    "lost_bits",
+)
 
 
 class Finding(NamedTuple):
@@ -34,7 +43,7 @@ class Finding(NamedTuple):
 
     def subject(self, short: Mapping[str, str]) -> str:
         table = short.get(self.table or "", "")
-        if self.kind in ("empty_feature", "duplication", "shift") and self.feature:
+        if self.kind in _OF_FEATURES and self.feature and not self.field:
             return short_feature(self.feature, short)
         return f"{table}: {self.field}" if self.field else table
 
@@ -47,12 +56,23 @@ class Subject(NamedTuple):
     # Every table's short name.
     short: Mapping[str, str]
     calendar: Calendar | None
+    # Whether any table of the run was trained, and whether the job broke off.
+    trains: bool
+    has_failed: bool
+    # Its twin in a good run.
+    baseline: TableSummary | None
 
     @classmethod
     def all_of(cls, summary: Summary) -> list[Subject]:
         short = short_names(table.name for table in summary.totals)
+        trains = any(table.lookups > table.scored_lookups for table in summary.totals)
+        run = short, summary.calendar, trains, any(r.status == "failed" for r in summary.ranks)
+        twins = {}
+        if good := summary.baseline:
+            by_name = {table.name: table for table in good.tables}
+            twins = {a: by_name[b] for a, b in pair_tables(summary, good, {}).items()}
         subjects = {
-            table.name: cls(table, repr(short[table.name]), [], short, summary.calendar)
+            table.name: cls(table, repr(short[table.name]), [], *run, twins.get(table.name))
             for table in summary.tables
         }
         for feature in summary.features:

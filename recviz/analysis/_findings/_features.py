@@ -9,10 +9,9 @@ import numpy as np
 from recviz._names import listing, short_names
 from recviz.analysis._findings._base import INFO, WARNING, Finding, Subject
 from recviz.analysis._frames import short_feature
-from recviz.analysis._shifts import Shift, shifts
 from recviz.analysis._timeline import FeatureTimeline, timelines
 from recviz.count._records import timeline_shift
-from recviz.count._summary import FeatureSummary, Summary
+from recviz.count._summary import FeatureSummary, Shift, Summary
 
 _EMPTY_SHARE, _LEAST_BAGS = 0.95, 100
 # A feature has stopped after this many silent steps, and this many of its usual gaps.
@@ -89,48 +88,40 @@ _ADVICE = "Check what changed then in the job that produces it."
 
 def _ids(subject: Subject, timeline: FeatureTimeline, shift: Shift) -> tuple[str, int | None]:
     """What became of them, and the row that took them, if one did."""
-    cells, is_raw = timeline.traffic.cells, subject.table.has_raw_ids
-    ids, counts = cells.top()
-    top, share = int(ids[shift.window]), counts[shift.window] / cells.sizes[shift.window]
-    earlier = cells.window <= shift.before
-    before = cells.count[earlier & (cells.id == top)].sum() / cells.count[earlier].sum()
-    divergence = shift.values["ids"][1]
-    if share - before >= divergence / 2:
+    is_raw, top = subject.table.has_raw_ids, shift.top_id
+    if top is not None and shift.top_share:
         is_row = 0 <= top < subject.table.rows and (not is_raw or subject.table.traits.id_type)
         name = subject.row_or_id(top) if is_row else f"the id {top}"
-        return (
-            f"{name} went from {before:.0%} of its lookups to {share:.0%}",
-            top if is_row else None,
-        )
-    amount = f"at least {divergence:.0%}" if divergence < 0.995 else "all"
+        text = "{} went from {:.0%} of its lookups to {:.0%}".format(name, *shift.top_share)
+        return text, top if is_row else None
+    amount = f"at least {shift.moved:.0%}" if (shift.moved or 0) < 0.995 else "all"
     text = f"{amount} of its lookups went to other {'ids' if is_raw else 'rows'}"
     new = timeline.measures["new_row_share"]
-    start, end = np.searchsorted(
-        timeline.edges, timeline.traffic.edges[[shift.before + 1, shift.window + 1]]
-    )
-    if (then := new[start:end].max()) - new[start - 1] >= 0.2:
-        text += f", and the share on new rows rose from {new[start - 1]:.0%} to {then:.0%}"
+    at = int(np.searchsorted(timeline.edges, shift.step, side="right")) - 1
+    if at > 0 and (then := new[at : at + 2].max()) - new[at - 1] >= 0.2:
+        text += f", and the share on new rows rose from {new[at - 1]:.0%} to {then:.0%}"
     return text, None
 
 
 def shift(subject: Subject) -> Iterator[Finding]:
     for timeline in timelines(subject.table):
-        for found in shifts(timeline.traffic):
+        for found in timeline.shifts():
             facts, sizes, row = [], [], None
-            if "ids" in found.values:
+            if found.moved is not None:
                 text, row = _ids(subject, timeline, found)
-                facts, sizes = [text], [found.values["ids"][1]]
-            if "empty" in found.values:
-                before, after = found.values["empty"]
+                facts, sizes = [text], [found.moved]
+            if found.empty:
+                before, after = found.empty
                 facts.append(f"its empty bags went from {before:.0%} to {after:.0%}")
                 sizes.append(abs(after - before))
-            if "length" in found.values and found.values["length"][1]:
-                before, after = found.values["length"]
+            if found.length and found.length[1]:
+                before, after = found.length
                 facts.append(f"its mean bag length went from {before:.3g} to {after:.3g}")
                 sizes.append(1 - min(before, after) / max(before, after))
             name = repr(short_feature(timeline.name, subject.short))
             back = f" It was as before again by {subject.step(found.until)}." if found.until else ""
-            fact = f"The feature {name} changed around {subject.step(found.step)}: "
+            when = "by degrees from about" if found.is_gradual else "around"
+            fact = f"The feature {name} changed {when} {subject.step(found.step)}: "
             finding = subject.finding(
                 "shift",
                 WARNING,
@@ -160,7 +151,8 @@ def together(summary: Summary, found: list[Finding]) -> list[Finding]:
     for at, finding in enumerate(every):
         near = np.flatnonzero(abs(steps - steps[at]) <= width).tolist()
         names = {other: every[other].feature or "" for other in near}
-        if any(other < at and name == finding.feature for other, name in names.items()):
+        twins = (o for o, name in names.items() if name == finding.feature and o < at)
+        if any(every[other].table != finding.table for other in twins):
             continue
         if len(others := set(names.values()) - {finding.feature}) == 1:
             other = listing(short_feature(name, short) for name in others)

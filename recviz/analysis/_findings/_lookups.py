@@ -9,16 +9,18 @@ import numpy as np
 from recviz._names import format_bytes
 from recviz.analysis._collisions import observed
 from recviz.analysis._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
+from recviz.analysis._findings._geometry import started_trained
 from recviz.analysis._sizing import expected_touched
 from recviz.count._estimates import field_of
-from recviz.count._records import NO_ID
+from recviz.count._records import NO_ID, RowStats
 from recviz.count._summary import TableSummary
 
 # Fewer lookups than this prove nothing about shares.
 _LEAST_LOOKUPS = 100
-_UNTRAINED_SHARE, _LEAST_SCORED_LOOKUPS = 0.05, 20
+_UNTRAINED_SHARE, _LEAST_SCORED_LOOKUPS, _FIRST_STEPS = 0.05, 20, 20
 # Among at least this many ids in use, a row with over this share of the lookups stands out.
 _HOT = ((500, 0.5), (100, 0.8))
+_SHORTER = 0.8
 _OVERFLOW_SHARE, _DISPLACED_SHARE = 0.25, 0.1
 _USED_SHARE, _UNUSED_BYTES = 0.1, 1_000_000
 # A rare row has up to this many lookups in an epoch. It takes so many rows to tell where one ends.
@@ -56,12 +58,32 @@ def out_of_range(subject: Subject) -> Iterator[Finding]:
     )._replace(feature=features[0] if features else None)
 
 
+def _training_lookups(table: TableSummary) -> int:
+    return table.lookups - table.scored_lookups
+
+
 def untrained_served(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     learns = table.lookups > table.eval_lookups or any(point.max > 0 for point in table.drift[-1:])
     trained = table.trainable and learns and table.lookups > table.scored_lookups
     if not trained or not table.shares_hold or table.traits.read_directly:
         return
+    # A step that broke off has lookups that no backward pass reached, and those are no serving.
+    a_step = _training_lookups(table) / max(table.steps - 1, 1)
+    is_cut_short = (
+        not table.eval_lookups
+        and table.scored_lookups <= (2 if subject.has_failed else 1.15) * a_step
+    )
+    if is_cut_short or (subject.has_failed and table.steps < _FIRST_STEPS):
+        return
+    severity, good = INFO, subject.baseline
+    if started_trained(table):
+        advice = "It started from trained weights, so they may have been before."
+    elif good and _training_lookups(table) < _SHORTER * _training_lookups(good):
+        advice = "It has trained on less than the baseline."
+    else:
+        severity = WARNING
+        advice = "Map rare and unseen ids to one shared row, in training too, or use newer data."
     where = "In evaluation" if table.scored_lookups <= table.eval_lookups else "Outside training"
     for name, field in subject.parts():
         if field.scored < _LEAST_SCORED_LOOKUPS:
@@ -69,11 +91,11 @@ def untrained_served(subject: Subject) -> Iterator[Finding]:
         if (share := min(field.untrained / field.scored, 1)) >= _UNTRAINED_SHARE:
             yield subject.finding(
                 "untrained_served",
-                WARNING,
+                severity,
                 share,
                 f"{where}, {subject.about}{share:.0%} of {count(field.scored, 'lookup')} of "
                 f"{name} hit rows not trained since tracking began.",
-                "Map rare and unseen ids to one shared row, in training too, or use newer data.",
+                advice,
             )._replace(field=field.name or None)
 
 
@@ -166,19 +188,28 @@ def unused_rows(subject: Subject) -> Iterator[Finding]:
         )
 
 
-def second_epoch(subject: Subject) -> Iterator[Finding]:
-    """In one pass over data with rare ids, new rows come to the end. A second pass has none."""
-    table, stats = subject.table, subject.table.row_stats
-    stats = stats[stats.trained & table.in_sample(stats.row, max(stats.level, table.sample_level))]
-    if not table.trainable or not table.shares_hold or len(stats) < _LEAST_ROWS:
-        return
+def _trained_sample(table: TableSummary) -> RowStats:
+    stats = table.row_stats
+    return stats[stats.trained & table.in_sample(stats.row, max(stats.level, table.sample_level))]
+
+
+def first_epoch(table: TableSummary) -> int | None:
+    """Its steps, if the run goes on with the same rows. In one pass, new rows come to the end."""
+    if len(stats := _trained_sample(table)) < _LEAST_ROWS or not table.shares_hold:
+        return None
     epoch = int(np.quantile(stats.first_step, 0.99)) + 1
-    last = max((feature.last_training_step for feature in subject.features), default=-1)
-    epochs = (last + 1) / epoch
     # Where ids run out by degrees, next to none are new in the quarter before.
     ends_at_once = np.mean(stats.first_step >= 0.75 * epoch) >= 0.08
-    rare = float(np.mean(stats.count <= _RARE * epochs))
-    if epoch >= 4 and epochs >= 1.25 and ends_at_once and rare > 0.5:
+    come_again = np.mean(stats.last_step >= epoch) >= 0.15
+    return epoch if epoch >= 4 and ends_at_once and come_again else None
+
+
+def second_epoch(subject: Subject) -> Iterator[Finding]:
+    if not subject.table.trainable or not (epoch := first_epoch(subject.table)):
+        return
+    epochs = (max((each.last_training_step for each in subject.features), default=-1) + 1) / epoch
+    rare = float(np.mean(_trained_sample(subject.table).count <= _RARE * epochs))
+    if epochs >= 1.25 and rare > 0.5:
         yield subject.finding(
             "second_epoch",
             INFO,

@@ -27,6 +27,23 @@ def replicas_differ(subject: Subject) -> Iterator[Finding]:
         )
 
 
+def same_batches(summary: Summary) -> Iterator[Finding]:
+    by_rank: dict[int, dict[str, int]] = {}
+    for feature in (each for each in summary.features if each.opening):
+        by_rank.setdefault(feature.rank, {})[feature.name] = feature.opening
+    ranks = list(by_rank.values())
+    # Ranks that divide a plain table's columns, as in tensor parallelism, must share a batch.
+    is_divided = any(
+        t.replicated and any(s.columns < t.dim for s in t.shards) for t in summary.totals
+    )
+    if len(ranks) > 1 and all(each == ranks[0] for each in ranks) and not is_divided:
+        yield Finding(
+            *("same_batches", None, WARNING, len(ranks)),
+            f"All {len(ranks)} ranks began with the very same ids, so each repeats the others.",
+            "Give each rank its own part of the data, as DistributedSampler does.",
+        )
+
+
 def _too_much(share: float, ranks: int) -> bool:
     """Whether a rank with this share of the lookups is out of balance."""
     return share >= _IMBALANCE * (1 - share) / (ranks - 1)

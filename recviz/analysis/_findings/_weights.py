@@ -1,4 +1,4 @@
-"""Findings about rows' values: how they move, their size, and the directions that they use."""
+"""Findings about rows' values: whether they are finite, and how they move."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from math import isfinite
 import numpy as np
 
 from recviz.analysis._findings._base import ERROR, INFO, WARNING, Finding, Subject, count
-from recviz.count._health import idle_movement, norms
-from recviz.count._records import ALL, FOLLOWED, HOT
+from recviz.count._health import idle_movement
+from recviz.count._records import ALL, FOLLOWED
 from recviz.count._summary import TableSummary, Traits
 
 _LEAST_STEPS = 20
 # Of a job whose ranks keep every checkpoint's sample, this many of the first are searched.
 _EARLY_CHECKPOINTS = 12
+_HALVES, _STUCK_SHARE = ("float16", "bfloat16"), 0.3
+# A step that moves rows by less than this share of their norm is near float32's rounding.
+_ROUNDING = 1e-6
 
 
 def _onset(table: TableSummary) -> tuple[int | None, int]:
@@ -44,7 +47,12 @@ def non_finite(subject: Subject) -> Iterator[Finding]:
         _onset(table),
         "check the inputs, lower the learning rate or clip gradients",
     )
-    if table.weight_checks.began_broken:
+    if table.traits.eps_vanishes and not table.weight_checks.began_broken:
+        when = (
+            f"{table.traits.optimizer}'s `eps` is 0 in float16, so its first step divides 0 by 0."
+        )
+        first, advice = 0, "Keep the table in float32, or set `eps` to 1e-4 or more."
+    elif table.weight_checks.began_broken:
         first, when = None, "Some were so before they were trained here."
         advice = "Mend the initial weights, or load an earlier checkpoint."
     elif first is None:
@@ -73,9 +81,45 @@ def not_learning(subject: Subject) -> Iterator[Finding]:
         advice = "Check that its learning rate is above 0, and that the loss depends on it."
     else:
         advice = "Give it to an optimizer that steps, or freeze it if it is not meant to learn."
+    if table.traits.dtype in _HALVES:
+        advice += f" Small updates also round away in {table.traits.dtype}."
+    updates = table.health.update_ratio[
+        (table.health.group == ALL) & (table.health.update_ratio > 0)
+    ]
+    if len(updates) and updates[-1] < _ROUNDING < updates.max() / 10:
+        fact = f"The updates of {subject.name} shrank, and have been 0 for {steps:,} steps."
+        yield subject.finding("not_learning", INFO, steps, fact, "It may have converged.")
+        return
     fact = "did not move" if whole else "none of the rows that were read moved"
-    fact = f"{subject.name} was used in training for {steps:,} steps, and {fact}."
+    which = "the last " if any(point.max > 0 for point in table.drift[-1:]) else ""
+    fact = f"{subject.name} was used in training for {which}{steps:,} steps, and {fact}"
+    fact += " in those." if which else "."
     yield subject.finding("not_learning", ERROR, steps, fact, advice)
+
+
+def rounded_away(subject: Subject) -> Iterator[Finding]:
+    table, (rows, start, now) = subject.table, subject.table.vectors
+    stats = table.row_stats[table.row_stats.trained & (table.row_stats.drift_from < 0)]
+    busy = np.isin(rows, stats.row[stats.count >= _LEAST_STEPS])
+    if table.traits.dtype not in _HALVES or table.steps < _LEAST_STEPS or not busy.any():
+        return
+    if _STUCK_SHARE <= (share := float((start == now)[busy].mean())) < 1:
+        fact = (
+            f"{share:.0%} of the values in the hottest rows of {subject.name} have never changed: "
+            f"their updates round away in {table.traits.dtype}."
+        )
+        advice = "Keep the table in float32, or use an optimizer that rounds stochastically."
+        yield subject.finding("precision", WARNING, share, fact, advice)
+
+
+def overwritten(subject: Subject) -> Iterator[Finding]:
+    if (share := subject.table.weight_checks.overwritten) >= 0.5:
+        fact = (
+            f"Weights were loaded into {subject.name}, and replaced by its first step: {share:.0%} "
+            "of the sampled rows were, with no lookup."
+        )
+        advice = "Load the checkpoint after the code that initialises the weights."
+        yield subject.finding("overwritten", WARNING, share, fact, advice)
 
 
 def _cause_and_mend(traits: Traits, untouched: bool) -> str:
@@ -132,101 +176,3 @@ def padding_row(subject: Subject) -> Iterator[Finding]:
     else:
         return
     yield subject.finding("padding_row", INFO, value, fact, advice)._replace(row=traits.padding_row)
-
-
-# In multiples of a table's `_scale`: a row has exploded, and it had begun to.
-_EXPLODED, _GROWN = 30, 3
-_COLLAPSED_SHARE, _COLLAPSE_DIM = 0.3, 8
-# Hot rows share more of a direction than others in any model.
-_COSINES, _LEAST_ROWS = {ALL: 0.9, HOT: 0.95}, 20
-_USED_SHARE, _WIDE = 0.25, 16
-_WHOSE = {ALL: "touched rows", HOT: "hottest rows"}
-_CALM = "Lower the learning rate or clip gradients, and check that the loss has a lower bound."
-
-
-def _start(table: TableSummary) -> float:
-    """About the largest norm that its rows had at first."""
-    sizes = norms(table.vectors.start)
-    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
-
-
-def _scale(table: TableSummary) -> float:
-    """Rows that start near zero grow many times over, so this is at least a row of ones' norm."""
-    return float(max(_start(table), table.dim**0.5, 1))
-
-
-def _exploding(subject: Subject, reach: float) -> Finding:
-    table, start = subject.table, _start(subject.table)
-    grown = next(point.step for point in table.drift if point.max >= _GROWN * _scale(table))
-    largest = max(table.health.last(ALL).get("norm_max", 0), reach)
-    began = f", from at most about {start:.2g}" if len(table.vectors.row) else ""
-    fact = (
-        f"Rows of {subject.name} have grown to a norm of {largest:.2g}{began}. That was under way "
-        f"by step {grown:,}."
-    )
-    return subject.finding("exploding", WARNING, largest, fact, _CALM)._replace(step=grown)
-
-
-def _collapse(
-    subject: Subject, last: dict[int, dict[str, float]], has_grown: bool
-) -> Iterator[Finding]:
-    table, share = subject.table, subject.table.effective_rank_share
-    decay = ", or lower its weight decay" * table.traits.weight_decay
-    advice = _CALM if has_grown else f"If the model ranks by dot products, add negatives{decay}."
-    if share is not None and share <= _COLLAPSED_SHARE:
-        fact = (
-            f"The touched rows of {subject.name} have an effective rank of about "
-            f"{share * table.dim:.1f} in {table.dim} dimensions."
-        )
-        yield subject.finding("collapse", WARNING, share * table.dim, fact, advice)
-        return
-    for group, point in last.items():
-        if point["mean_cosine"] >= _COSINES[group] and point["read"] >= _LEAST_ROWS:
-            fact = (
-                f"The {_WHOSE[group]} of {subject.name} point one way: the mean cosine between "
-                f"two of them is {point['mean_cosine']:.2f}."
-            )
-            advice = _CALM if has_grown else "Add negatives or a bias term, or centre the rows."
-            yield subject.finding("collapse", WARNING, point["mean_cosine"], fact, advice)
-            return
-
-
-def after_second_epoch(found: list[Finding]) -> list[Finding]:
-    """Rows that memorise labels collapse too, and less regularisation would make that worse."""
-    if not any(finding.kind == "second_epoch" for finding in found):
-        return found
-    advice = "This model may be overfitting, so measure it with `recviz.ablate` first."
-    return [
-        f._replace(advice=advice) if f.kind == "collapse" and f.advice != _CALM else f
-        for f in found
-    ]
-
-
-def _unused_dims(subject: Subject, last: dict[int, dict[str, float]]) -> Iterator[Finding]:
-    dim = subject.table.dim
-    for group, point in last.items():
-        if dim >= _WIDE and point["read"] >= 2 * dim and 0 < point["dims_95"] <= _USED_SHARE * dim:
-            fact = (
-                f"{point['dims_95']:.0f} of the {dim} dimensions of {subject.name} hold 95% of the "
-                f"variance of its {_WHOSE[group]}."
-            )
-            advice = "A narrower table may do as well."
-            yield subject.finding("unused_dims", INFO, point["dims_95"], fact, advice)
-            return
-
-
-def soundness(subject: Subject) -> Iterator[Finding]:
-    """A few vast rows take over the spectrum, so rows that explode are not said to collapse."""
-    table = subject.table
-    reach = table.drift[-1].max if table.drift else 0.0
-    if not isfinite(reach):
-        return
-    if reach >= _EXPLODED * _scale(table):
-        yield _exploding(subject, reach)
-        return
-    last = {group: point for group in _WHOSE if (point := table.health.last(group))}
-    # Rows that start equal and have not moved yet have not collapsed.
-    start_equal = (ALL in last and not last[ALL]["dims_95"]) or table.effective_rank_share == 0
-    if table.dim >= _COLLAPSE_DIM and (not start_equal or any(p.p50 for p in table.drift[-1:])):
-        yield from _collapse(subject, last, reach >= _GROWN * _scale(table))
-        yield from _unused_dims(subject, last)

@@ -77,7 +77,7 @@ class _Candidate(NamedTuple):
     rise: Gain
 
 
-class _Search:
+class _Planner:
     def __init__(self, model: nn.Module, run: Run) -> None:
         self.model, self.survey = model, Survey(model, run)
         self._modules: dict[int, list[nn.Module]] = {}
@@ -176,7 +176,7 @@ def _bytes(table: Table) -> int:
     return table.rows * table.row_bytes
 
 
-def _budget(size: Any, search: _Search) -> int:
+def _budget(size: Any, search: _Planner) -> int:
     if type(size) is bool or not issubclass(type(size), (str, Real)):
         raise TypeError(f'`size` is a {type(size).__name__}. Give a share, 0.1, or bytes, "2MB".')
     is_share = not isinstance(size, (str, Integral))
@@ -220,7 +220,7 @@ def compress(
         isinstance(tolerance, Real) and isfinite(tolerance) and tolerance >= 0
     ):
         raise ValueError(f"tolerance={tolerance!r}. Give how much the loss may rise: 0 or more.")
-    search = _Search(unfused(model), run)
+    search = _Planner(unfused(model), run)
     survey, budget = search.survey, None if size is None else _budget(size, search)
     checks = len(_TRUSTS) * (_HALVINGS if budget is None else 1)
     total = 2 + sum(len(segment.bands()) for segment in search.segments) + checks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from importlib import import_module
+from itertools import islice
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -64,6 +65,14 @@ def _look_around(place: Place, found: ModelTables, readers: dict[nn.Module | Non
     compiled = getattr(module, "_compiled_call_impl", None) is not None
     found.is_compiled |= compiled or any("_orig_mod" in w._modules for w in place.wrappers)
     found.attends |= isinstance(module, nn.MultiheadAttention)
+    for name, held in (
+        vars(module).items() if not type(module).__module__.startswith(_LIBRARIES) else ()
+    ):
+        if type(held) in (dict, list, tuple) and name != "_modules":
+            items = held.items() if isinstance(held, dict) else enumerate(held)
+            for key, value in islice(items, 1000):
+                if issubclass(type(value), (nn.Embedding, nn.EmbeddingBag)):
+                    found.unregistered[value] = f"{place.below(name)}[{key!r}]"
     if place.path not in found.modules:
         for name, values in (*module._parameters.items(), *module._buffers.items()):
             if (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -65,6 +66,11 @@ class Table:
     ungraded_row: int | None = None
     # The class of the optimizer that has stepped on it, and whether with momentum and weight decay.
     updater = ("", False, False)
+    # That optimizer's settings for it, and the first and the highest learning rate seen in those.
+    group: Mapping[str, Any] = {}
+    rates: tuple[float, float] | None = None
+    # Whether it is known to have been loaded or trained before its drift began.
+    was_loaded = False
 
     def __init__(self, name: str, rows: int, dim: int) -> None:
         self.name = name
@@ -106,7 +112,16 @@ class Table:
         name, momentum, decay = (
             (fused, False, False) if (fused := self.optimizer()) else self.updater
         )
+        dtype, (first, highest) = "", self.note_rate()
+        with suppress(Unreadable):
+            dtype = str(self.storage()[0].dtype).removeprefix("torch.")
+        eps = self.group.get("eps")
         return Traits(
+            first_rate=first,
+            highest_rate=highest,
+            eps_vanishes=dtype == "float16" and isinstance(eps, float) and not np.float16(eps),
+            dtype=dtype,
+            was_loaded=self.was_loaded,
             takes="batch",
             read_directly=self.read_directly,
             remapped=self.is_remapped,
@@ -116,6 +131,17 @@ class Table:
             momentum=momentum,
             weight_decay=decay,
         )
+
+    def learning_rate(self) -> Any:
+        return self.group.get("lr")
+
+    def note_rate(self) -> tuple[float | None, float | None]:
+        """Returns the `rates` so far. One that is on a device is not waited for."""
+        rate = self.learning_rate()
+        if isinstance(rate, (int, float)) or (isinstance(rate, Tensor) and rate.is_cpu):
+            first, highest = self.rates or (float(rate), 0.0)
+            self.rates = (first, max(highest, float(rate))) if 0 < rate < np.inf else self.rates
+        return self.rates or (None, None)
 
     def was_resized(self) -> bool:
         return False
@@ -324,6 +350,8 @@ class ModelTables:
     matrices: list[LooseMatrix] = field(default_factory=list)
     # The modules whose own code may read a table or a matrix.
     readers: list[nn.Module] = field(default_factory=list)
+    # Tables that modules keep in plain containers, with their names. Some may be its own too.
+    unregistered: dict[nn.Module, str] = field(default_factory=dict)
     # Whether the model has a compiled part, and whether it has torch's attention.
     is_compiled = attends = False
 

@@ -136,6 +136,12 @@ class KernelTable(Table):
         fused = getattr(self.shards[0][0].module, "optimizer", None) if self.shards else None
         return None if fused is None else str(fused.value)
 
+    def learning_rate(self) -> Any:
+        fused = (
+            getattr(self.shards[0][0].module, "learning_rate_tensor", None) if self.shards else None
+        )
+        return super().learning_rate() if fused is None else fused
+
     def momenta(self) -> list[Tensor]:
         return [kernel.momentum(index) for kernel, index in self.shards]
 

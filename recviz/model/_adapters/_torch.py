@@ -64,6 +64,8 @@ class ModuleTable(Table):
         self.rewrites = getattr(module, "max_norm", None) is not None
         self.padding_idx: int | None = module.padding_idx if isinstance(module, _PLAIN) else None
         self.in_collection = False
+        # Initialising writes to it a few times, and each optimizer step once.
+        self.was_loaded = weight is not None and not weight.is_inference() and weight._version > 10
 
     def traits(self) -> Traits:
         padded = self.padding_idx is not None

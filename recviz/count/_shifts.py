@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recviz.analysis._timeline import GROUPINGS, Cells, Traffic, ratio
 from recviz.count._records import WINDOWS
+from recviz.count._summary import Shift
+from recviz.count._traffic import GROUPINGS, Cells, Traffic, ratio
 
 # A window is judged against up to this many before it, and no fewer than the least.
 _RECENT, _LEAST_RECENT = 8, 3
@@ -17,6 +18,10 @@ _RECENT, _LEAST_RECENT = 8, 3
 # Lengths are compared as logarithms. Ids that drift smoothly cross from range to range in jumps.
 _BARS = {"ids": (0.2, 0.6), "ranges": (0.5, 0.7), "length": (0.25, 1.0), "empty": (0.2, 0.6)}
 _LEAST_BAGS, _MOST_SHIFTS, _MOST_JUMPS = 32, 3, 2
+# One id has this share of a window in which the feature is stuck.
+_STUCK = 0.9
+# A change that never ends is judged after this many windows at least, and by the last few.
+_LONG_PAST, _LAST = 12, 4
 # So many windows have too little before them, and are judged against those that follow. A run's
 # first few steps are not judged at all, since they are often trials with made-up batches.
 _OPENING = _LEAST_RECENT + 1
@@ -35,7 +40,7 @@ class Change(NamedTuple):
     deviation: np.ndarray
 
 
-class Shift(NamedTuple):
+class _Break(NamedTuple):
     step: int
     # The step from which it was as before, if it is again.
     until: int | None
@@ -44,6 +49,7 @@ class Shift(NamedTuple):
     # The traffic's window that shows it best, and the last one before it.
     window: int
     before: int
+    is_gradual: bool = False
 
 
 def _spells(flags: np.ndarray) -> list[int]:
@@ -53,7 +59,10 @@ def _spells(flags: np.ndarray) -> list[int]:
 
 
 def _change(
-    signal: str, values: np.ndarray, start: int, later: Callable[[int], np.ndarray] | None
+    signal: str,
+    values: np.ndarray,
+    start: int,
+    later: Callable[[int], np.ndarray] | None,
 ) -> Change | None:
     """`later(start)` gives the values from `start` on, if those depend on where the past ends."""
     (least, gross), earlier = _BARS[signal], values[:start][~np.isnan(values[:start])]
@@ -131,7 +140,9 @@ class _Search:
             _change(name, values, start, partial(self._later, name) if name in GROUPINGS else None)
             for name, values in self._signals.items()
         )
-        return list(filter(None, found))
+        # Ids that never come again, as in a log sorted by user, soon leave any range too.
+        are_passing = (self._values["ids"][1:start] >= _BARS["ids"][1]).all()
+        return [each for each in found if each and not (are_passing and each.signal == "ranges")]
 
     def _step(self, change: Change) -> int:
         windows, edges = self._windows, self._edges
@@ -153,7 +164,7 @@ class _Search:
             for name, values in self._signals.items()
         )
 
-    def first(self, among_last: int = WINDOWS) -> Shift | None:
+    def first(self, among_last: int = WINDOWS) -> _Break | None:
         windows = self._windows
         least = max(_LEAST_RECENT, len(windows) - among_last)
         for start in range(least, len(windows) if self._signals else 0):
@@ -172,7 +183,7 @@ class _Search:
                     0.0,
                     np.fmax(*(self._later(each, start)[full] for each in GROUPINGS)),
                 )
-            return Shift(
+            return _Break(
                 step=self._step(lead),
                 until=int(self._edges[windows[end]]) if end < len(windows) else None,
                 values=values,
@@ -180,6 +191,48 @@ class _Search:
                 before=int(windows[start - 1]),
             )
         return None
+
+    def lasting(self) -> _Break | None:
+        """Ids that have left their past for good: by degrees, or amid bursts of the feature's own.
+
+        Each is set against what the same measure gives within that past.
+        """
+        windows, found = self._windows, []
+        if len(windows) < _LONG_PAST + _LAST:
+            return None
+        own = np.fmax(*(self._values[each] for each in GROUPINGS))
+
+        def away(start: int) -> np.ndarray:
+            return np.asarray(np.fmax(*(self._later(each, start) for each in GROUPINGS)))
+
+        for start in range(_LONG_PAST, len(windows) - _LAST):
+            usual, now = own[start // 2 : start].max(), own[start : start + 2].max()
+            if now >= max(1.5 * usual, usual + 0.15):
+                drift = away(start // 2)[start - _LAST : start].max()
+                if (least := away(start)[start + 1 :].min()) >= max(drift + 0.1, usual + 0.2):
+                    found.append((least - drift, start, False))
+        for start in range(_LONG_PAST, len(windows) - _LONG_PAST, _LAST) if not found else ():
+            if not (least := away(start)[-_LAST:].min()) >= _BARS["ranges"][0]:
+                break
+            # Ids that drift all the time would have gone this far, at the pace of the past.
+            drift = np.median(away(start // 2)[start - _LAST : start]) * 2 * len(windows) / start
+            if least >= 2 * drift:
+                found.append((0.0, start + int((away(start)[start:] >= 0.1).argmax()), True))
+                break
+        if not found:
+            return None
+        _, start, is_gradual = max(found)
+        last = len(windows) - 1 if is_gradual else start + 1
+        moved = np.fmax(*(self._later(each, start)[last] for each in GROUPINGS))
+        first = windows[start]
+        step = (
+            self._edges[first]
+            if is_gradual
+            else self._steps[self._cells.onset(first, windows[last])]
+        )
+        return _Break(
+            int(step), None, {"ids": (0.0, moved)}, windows[last], windows[start - 1], is_gradual
+        )
 
 
 def _was_steady(traffic: Traffic, step: int, change: float) -> bool:
@@ -189,7 +242,7 @@ def _was_steady(traffic: Traffic, step: int, change: float) -> bool:
     return bool(np.fmax(*halves[:, 1]) < change / (2 + 8 / _LEAST_RECENT))
 
 
-def _early_shift(traffic: Traffic) -> Shift | None:
+def _early_shift(traffic: Traffic) -> _Break | None:
     """One in the first windows. Bags that fill and ids that settle are a warm-up."""
     found = _Search(traffic.backwards(), 0).first(among_last=_OPENING + 1)
     if found is None or found.until or (step := int(traffic.edges[-1]) - found.step) < _OPENING:
@@ -201,15 +254,79 @@ def _early_shift(traffic: Traffic) -> Shift | None:
         elif {"length": after < before, "empty": after > before}.get(signal):
             values[signal] = before, after
     last = len(traffic.edges) - 2
-    return Shift(step, None, values, last - found.before, last - found.window) if values else None
+    return _Break(step, None, values, last - found.before, last - found.window) if values else None
 
 
-def shifts(traffic: Traffic) -> Iterator[Shift]:
+def _breaks(traffic: Traffic) -> Iterator[_Break]:
     search = _Search(traffic, 0)
-    shift = (None if search.is_calm_at_first() else _early_shift(traffic)) or search.first()
+    found = (None if search.is_calm_at_first() else _early_shift(traffic)) or search.first()
     for _ in range(_MOST_SHIFTS):
-        if shift is None:
+        if (found := found or search.lasting()) is None:
             return
-        yield shift
-        over = int(np.searchsorted(traffic.edges, shift.until or 0))
-        shift = _Search(traffic, max(shift.window, over) + 1).first()
+        yield found
+        over = int(np.searchsorted(traffic.edges, found.until or 0))
+        found = (search := _Search(traffic, max(found.window, over) + 1)).first()
+
+
+def _outages(traffic: Traffic) -> Iterator[_Break]:
+    """Spells in which it is one id, or empty. They come again, and yet they are no habit."""
+    (ids, counts), edges, sums = traffic.cells.top(), traffic.edges, traffic.sums
+    judged = np.flatnonzero(sums["bags"] >= _LEAST_BAGS)
+    shares = ratio(counts, traffic.cells.sizes), ratio(sums["empty_bags"], sums["bags"])
+    for signal, share in zip(("ids", "empty"), shares if len(judged) else (), strict=False):
+        share = np.nan_to_num(share[judged])
+        ends = np.flatnonzero(np.diff(share >= _STUCK, prepend=False, append=False)).reshape(-1, 2)
+        usual, spells = float(np.quantile(share, 0.25)), ends[np.diff(ends)[:, 0] >= 2]
+        # One that begins so does that again in each epoch.
+        if len(spells) < 2 or usual > _STUCK - _BARS[signal][1] or share[0] >= _STUCK:
+            continue
+        kinds = ids[judged[spells[:, 0]]] * (signal == "ids")
+        again = spells[(kinds == kinds[:, None]).sum(axis=1) > 1].tolist()
+        for start, end in again[:1] + again[1:][1 - _MOST_SHIFTS :]:
+            early = (share[start - 1] - usual).clip(0) / (1 - usual) * edges[1]
+            until = int(edges[judged[end]]) if end < len(judged) else None
+            values = {signal: (usual, share[start] - usual * (signal == "ids"))}
+            step, before = round(edges[judged[start]] - early), judged[max(start - 2, 0)]
+            yield _Break(step, until, values, judged[start], before)
+
+
+def _described(feature: str, cells: Cells, found: _Break) -> Shift:
+    pairs: dict[str, Any] = {k: tuple(map(float, v)) for k, v in found.values.items()}
+    if moved := pairs.pop("ids", None):
+        ids, counts = cells.top()
+        top, share = int(ids[found.window]), counts[found.window] / cells.sizes[found.window]
+        earlier = cells.window <= found.before
+        before = cells.count[earlier & (cells.id == top)].sum() / cells.count[earlier].sum()
+        if share - before >= moved[1] / 2:
+            pairs |= {"top_share": (float(before), float(share)), "top_id": top}
+    return Shift(
+        feature, found.step, found.until, moved and moved[1], is_gradual=found.is_gradual, **pairs
+    )
+
+
+def _is_gross(shift: Shift) -> bool:
+    """A lesser one that was brief may have been the first of a habit."""
+    lengths, empty = np.log(np.add(shift.length or (1, 1), 0.1)), shift.empty or (0, 0)
+    sizes = {"ids": shift.moved or 0, "length": np.ptp(lengths), "empty": np.ptp(empty)}
+    return any(size >= _BARS[signal][1] for signal, size in sizes.items())
+
+
+def shifts(feature: str, traffic: Traffic, earlier: Sequence[Shift] = ()) -> list[Shift]:
+    """With those found `earlier` that its windows have since grown too wide to show."""
+    breaks, width = list(_breaks(traffic)), traffic.edges[1]
+    breaks += [
+        o for o in _outages(traffic) if all(abs(o.step - b.step) > 2 * width for b in breaks)
+    ]
+    found = [_described(feature, traffic.cells, each) for each in breaks]
+    lost: list[Shift] = []
+    for old in earlier:
+        is_brief = (old.until or np.inf) - old.step < _LAST * width
+        is_fine = old.step < _OPENING * width or (is_brief and _is_gross(old))
+        if (
+            is_fine
+            and len(lost) < _MOST_SHIFTS
+            and all(abs(old.step - s.step) > width for s in lost)
+        ):
+            lost.append(old)
+    fresh = (new for new in found if all(abs(new.step - old.step) > 2 * width for old in lost))
+    return sorted([*lost, *fresh], key=lambda shift: shift.step)
