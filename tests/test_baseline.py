@@ -135,9 +135,16 @@ def test_a_warm_start_passes_the_gate_with_no_baseline(how, tmp_path):
         if how == "loaded after":
             model.load_state_dict(earlier.state_dict())
         daily.train(model, seed=1, day=1)
-    assert "untrained_served" in recviz.load(tmp_path).findings()["kind"]
+    (cold, *_) = recviz.load(tmp_path).findings().filter(kind="untrained_served")["message"]
+    assert "started from trained weights" in cold
     assert main(["report", str(tmp_path), "--fail-on", "warning"]) == 0
-    assert "warning" in good()[1].findings().filter(kind="untrained_served")["severity"]
+
+
+@pytest.mark.parametrize(("std", "severity"), [(0.01, "info"), (1.0, "warning")])
+def test_untrained_rows_are_a_fault_if_they_are_noise(std, severity):
+    found = daily.train(daily.Model(std), steps=150)[1].snapshot().findings()
+    (line,) = found.filter(kind="untrained_served", table="user").to_dicts()
+    assert line["severity"] == severity and "trained weights" not in line["message"]
 
 
 def test_a_cold_start_where_the_baseline_was_warm():

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from recviz.view._drawing import BLANK, FAINT, SCALE, WIDTH, as_png, draw_text, fill
+from recviz.view._drawing import BLANK, FAINT, INK, RULE, SCALE, WIDTH, as_png, draw_text, fill
 
 _LEFT, _TOP, _LINE = 190, 70, 21
 
@@ -38,14 +38,19 @@ def bar_picture(figure: Any) -> bytes:
         fill(image, across(start), _TOP, across(end) - across(start), bottom - _TOP, BLANK)
     for y, tick in enumerate(layout.yaxis.ticktext):
         draw_text(image, _LEFT - 4, _TOP + y * _LINE + 6, _bare(tick).strip(), align="r")
+    for y in {rule.y0 for rule in layout.shapes}:
+        fill(image, 12, _TOP + (y + 0.5) * _LINE, WIDTH - 24, 0.5, RULE)
     stacked, key = Counter[tuple[str, int]](), _LEFT
     for bars in figure.data:
         for at, (x, y) in enumerate(zip(bars.x, bars.y, strict=True)):
             start, height = stacked[bars.xaxis, y], _LINE * bars.width[at]
             left, right = sorted(place(bars.xaxis, end) for end in (start, start + (x or 0)))
             top = _TOP + (y + 0.5) * _LINE - height / 2
-            fill(image, left, top, max(right - left, 0.5), height, bars.marker.color)
+            fill(image, left, top, max(right - left, 0.5 * bool(x)), height, bars.marker.color)
             stacked[bars.xaxis, y] += x or 0
+            if x and bars.error_x.array and (error := bars.error_x.array[at]):
+                left, right = (place(bars.xaxis, x + side * error) for side in (-1, 1))
+                fill(image, left, top + height / 2, right - left, 0.5, INK)
         if bars.showlegend:
             fill(image, key, bottom + 14, 9, 9, bars.marker.color)
             draw_text(image, key + 13, bottom + 13, bars.name)

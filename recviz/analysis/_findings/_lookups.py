@@ -12,6 +12,7 @@ from recviz.analysis._findings._base import ERROR, INFO, WARNING, Finding, Subje
 from recviz.analysis._findings._geometry import started_trained
 from recviz.analysis._sizing import expected_touched
 from recviz.count._estimates import field_of
+from recviz.count._health import norms
 from recviz.count._records import NO_ID, RowStats
 from recviz.count._summary import TableSummary
 
@@ -62,6 +63,18 @@ def _training_lookups(table: TableSummary) -> int:
     return table.lookups - table.scored_lookups
 
 
+def _why_harmless(subject: Subject, share: float) -> str | None:
+    table, stats, good = subject.table, subject.table.row_stats, subject.baseline
+    if started_trained(table):
+        return "It started from trained weights, so they may have been before."
+    if good and _training_lookups(table) < _SHORTER * _training_lookups(good):
+        return "It has trained on less than the baseline."
+    cold, hot = stats.norm[~stats.trained & (stats.norm >= 0)], norms(table.vectors.now)
+    if share < 0.5 and len(cold) and len(hot) and np.median(cold) < np.median(hot) / 2:
+        return "They are still near zero, so they add little noise."
+    return None
+
+
 def untrained_served(subject: Subject) -> Iterator[Finding]:
     table = subject.table
     learns = table.lookups > table.eval_lookups or any(point.max > 0 for point in table.drift[-1:])
@@ -76,26 +89,20 @@ def untrained_served(subject: Subject) -> Iterator[Finding]:
     )
     if is_cut_short or (subject.has_failed and table.steps < _FIRST_STEPS):
         return
-    severity, good = INFO, subject.baseline
-    if started_trained(table):
-        advice = "It started from trained weights, so they may have been before."
-    elif good and _training_lookups(table) < _SHORTER * _training_lookups(good):
-        advice = "It has trained on less than the baseline."
-    else:
-        severity = WARNING
-        advice = "Map rare and unseen ids to one shared row, in training too, or use newer data."
     where = "In evaluation" if table.scored_lookups <= table.eval_lookups else "Outside training"
     for name, field in subject.parts():
         if field.scored < _LEAST_SCORED_LOOKUPS:
             continue
         if (share := min(field.untrained / field.scored, 1)) >= _UNTRAINED_SHARE:
+            excuse = _why_harmless(subject, share)
             yield subject.finding(
                 "untrained_served",
-                severity,
+                INFO if excuse else WARNING,
                 share,
                 f"{where}, {subject.about}{share:.0%} of {count(field.scored, 'lookup')} of "
                 f"{name} hit rows not trained since tracking began.",
-                advice,
+                excuse
+                or "Map rare and unseen ids to one shared row, in training too, or use newer data.",
             )._replace(field=field.name or None)
 
 
