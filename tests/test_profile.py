@@ -223,7 +223,7 @@ def test_batches_follow_time_and_axes_show_it(memory):
         ("a,b\n1,2\n", {}, "has no column 'id'. Its columns are 'a', 'b'"),
         ("a;b\n1;2\n", {}, "has no column 'id'. Its columns are 'a', 'b'"),
         ("id;b\n1;2\n", {"separator": ","}, "separated by semicolons, not by ','"),
-        ("id,b\n1,2\n", {"separator": "tab"}, "not one character"),
+        ("id,b\n1,2\n", {"separator": "tab"}, "cannot part cells"),
         ("", {}, "is empty"),
         ("id,b\n", {}, "has no lines"),
         ("id,b\n1|2,2\n3|4,1\n", {}, r"seems to hold lists.*list_separator='\|'"),

@@ -46,14 +46,19 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", metavar="PATH", help="a path or a URL")
 
     profile = command("profile", "Count a log of ids as if a model were trained on it.")
-    profile.add_argument("files", metavar="FILES", nargs="+", help="Parquet or CSV")
+    profile.add_argument(
+        "files", metavar="FILES", nargs="+", help="Parquet, Arrow, CSV or JSON lines"
+    )
     profile.add_argument(
         "--features", metavar="A,B", required=True, help="columns of ids; B=A puts B in the table A"
     )
     profile.add_argument("--time", metavar="COLUMN", help="take lines in this column's order")
     profile.add_argument("--time-format", metavar="FORMAT", help="as for strptime")
     profile.add_argument("--separator", metavar="S", help="between a CSV's columns")
-    profile.add_argument("--list-separator", metavar="S", help="between the ids in a cell")
+    profile.add_argument("--columns", metavar="A,B", help="names for a CSV that has no header")
+    profile.add_argument(
+        "--list-separator", metavar="S", action="append", help="between a cell's ids, or COLUMN=S"
+    )
     profile.add_argument(
         "--batch-size", metavar="N", type=int, default=1024, help="lines in a step"
     )

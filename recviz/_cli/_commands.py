@@ -68,6 +68,12 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _list_separator(given: list[str], features: list[str]) -> str | dict[str, str] | None:
+    own = dict(text.split("=", 1) for text in given if "=" in text[1:])
+    shared = next((text for text in reversed(given) if "=" not in text[1:]), None)
+    return shared if not own else own if shared is None else dict.fromkeys(features, shared) | own
+
+
 def profile(options: Namespace) -> int:
     from recviz._storage import place
     from recviz.analysis._text import aligned
@@ -76,14 +82,16 @@ def profile(options: Namespace) -> int:
     if options.out is not None:
         check_free(place(options.out))
     pairs = [name.partition("=") for name in _names(options.features)]
+    features = {feature.strip(): (table or feature).strip() for feature, _, table in pairs}
     run = recviz.profile(
         options.files,
-        {feature.strip(): (table or feature).strip() for feature, _, table in pairs},
+        features,
         options.time,
         options.batch_size,
         memory=options.memory,
         separator="\t" if options.separator in ("\\t", "tab") else options.separator,
-        list_separator=options.list_separator,
+        columns=options.columns and _names(options.columns),
+        list_separator=_list_separator(options.list_separator or [], list(features)),
         time_format=options.time_format,
         mute=options.mute,
     )

@@ -26,6 +26,8 @@ class Column(NamedTuple):
     keys: np.ndarray
     # None if each line has one id.
     lengths: np.ndarray | None
+    # Whether text such as `12.0` was taken for an integer.
+    has_floats: bool = False
 
 
 def holds_text(name: str, kind: pl.DataType) -> bool:
@@ -50,12 +52,10 @@ def _integers(ids: pl.Series) -> pl.Series:
 
 
 def _numbers_in(ids: pl.Series) -> pl.Series:
-    """The integers that text spells in the usual way, or with a float's `.0`. `007` is null."""
-    if (numbers := ids.cast(pl.Int64, strict=False)).has_nulls():
-        ids = ids.str.strip_suffix(".0")
-        numbers = ids.cast(pl.Int64, strict=False)
+    """The integers that text spells in the usual way. `007` is null."""
     at = (ids < "1").arg_true()  # Signs and zeros sort first.
-    return numbers.scatter(at.filter(ids.gather(at).str.contains(r"^(\+|-0|0.)")), None)
+    odd = at.filter(ids.gather(at).str.contains(r"^(\+|-0|0.)"))
+    return ids.cast(pl.Int64, strict=False).scatter(odd, None)
 
 
 def _flat(column: pl.Series) -> tuple[pl.Series, np.ndarray | None]:
@@ -76,14 +76,17 @@ def _hashed(hashes: np.ndarray) -> np.ndarray:
     return hashes.view(np.int64) & (HASHED - 2) | HASHED
 
 
-def read_column(column: pl.Series, from_text: bool, are_rows: bool) -> Column:
-    """If ids `are_rows`, every integer is its own key."""
+def read_column(column: pl.Series, from_text: bool, are_rows: bool, literal: bool) -> Column:
+    """If ids `are_rows`, every integer is its own key. Unless `literal`, so is one with a `.0`."""
     ids, lengths = _flat(column)
-    numbers = None
+    numbers, has_floats = None, False
     if ids.dtype not in _TEXT:
         numbers = ids = _integers(ids)
     elif from_text:
         numbers = _numbers_in(ids)
+        if numbers.has_nulls() and not literal:
+            plain, numbers = numbers, _numbers_in(ids.str.strip_suffix(".0"))
+            has_floats = numbers.null_count() < plain.null_count()
     if numbers is not None and not numbers.has_nulls():
         keys = numbers.to_numpy().view(np.int64)
     elif are_rows:
@@ -100,8 +103,9 @@ def read_column(column: pl.Series, from_text: bool, are_rows: bool) -> Column:
         if numbers is None:
             return Column(ids, hashes, lengths)
         keys = _of_integers(numbers.fill_null(0).to_numpy())
-        return Column(ids, np.where(numbers.is_null().to_numpy(), hashes, keys), lengths)
-    return Column(numbers, keys if are_rows else _of_integers(keys), lengths)
+        keys = np.where(numbers.is_null().to_numpy(), hashes, keys)
+        return Column(ids, keys, lengths, has_floats)
+    return Column(numbers, keys if are_rows else _of_integers(keys), lengths, has_floats)
 
 
 def _of_integers(ids: np.ndarray) -> np.ndarray:
@@ -137,7 +141,7 @@ class KeyNames:
             lacking = store.records["row"][first:] >= HASHED
             for part in () if first else self._parts:
                 lacking[store.find(part["key"].to_numpy())] = False
-            for ids, keys, _ in columns:
+            for ids, keys, *_ in columns:
                 # One more place in front, for the ids whose records are older.
                 places = np.full(len(lacking) + 1, -1)
                 places[(store.find(keys) - (first - 1)).clip(min=0)] = np.arange(len(keys))

@@ -22,9 +22,11 @@ from recviz.count._features import Feature, Features, sample_size
 from recviz.count._records import Heat, Labels, RowStats
 from recviz.count._samplers import in_sample
 from recviz.count._summary import RankState, ShardLoad, Summary, TableSummary, Traits
-from recviz.offline import _log
+from recviz.offline._chunks import ChunkSize, NoTime, OutOfOrder, by_time, in_order
+from recviz.offline._columns import PEEK, ListSeparator, check_single
 from recviz.offline._keys import HASHED, KEYS, Column, KeyNames, holds_text, read_column, text_bytes
 from recviz.offline._log import Log, open_log, unreadable
+from recviz.offline._times import CalendarWatch, as_number, lacking
 from recviz.store._reader import Stored
 
 _BLOCK = 1 << 20
@@ -168,6 +170,15 @@ def _sizes(rows: Any, tables: Sequence[str]) -> dict[str, int]:
     return {resolve(name, dict.fromkeys(tables, ())): int(size) for name, size in given.items()}
 
 
+def _chunk_size(head: pl.DataFrame, features: int, batch_size: int, memory: int) -> ChunkSize:
+    # Counting a chunk takes several copies of it.
+    line_bytes = 4 * int(head.estimated_size()) // max(head.height, 1) + 32 * features
+    lines = min(memory // 16 // line_bytes, _MOST_LINES, _MOST_CALLS * batch_size // features)
+    lines = max(lines // batch_size, 1) * batch_size
+    piece = 2048 if pl.List in head.dtypes else 32768 if pl.String in head.dtypes else lines
+    return ChunkSize(min(piece, lines), lines, memory // 64)
+
+
 def _whole_batches(chunks: Iterable[pl.DataFrame], batch_size: int) -> Iterator[pl.DataFrame]:
     rest = None
     for chunk in chunks:
@@ -176,6 +187,10 @@ def _whole_batches(chunks: Iterable[pl.DataFrame], batch_size: int) -> Iterator[
         yield from [chunk[:cut]] if cut else []
         rest = chunk[cut:] if cut < chunk.height else None
     yield from [] if rest is None else [rest]
+
+
+class _NotFloats(Exception):
+    """This table has text among its ids, so `12.0` there is not how a float spells 12."""
 
 
 class _Profile:
@@ -187,7 +202,9 @@ class _Profile:
         rows: Any,
         batch_size: int,
         memory: int,
+        literal: set[str],
     ) -> None:
+        self._literal, self._with_floats, self._with_text = literal, set[str](), set[str]()
         self._log, self._tables, self._batch_size = log, tables, batch_size
         self._order = names = list(dict.fromkeys(tables.values()))
         self._sizes, schema = _sizes(rows, names), log.lines.collect_schema()
@@ -231,10 +248,27 @@ class _Profile:
             yield Lookups(self._layouts[at], column.keys[start:stop], bags, (last - first,), flags)
 
     def _columns(self, chunk: pl.DataFrame) -> list[Column]:
-        return [
-            read_column(chunk[feature], self._log.is_text, table in self._sizes)
-            for feature, table in self._tables.items()
-        ]
+        columns = []
+        for feature, table in self._tables.items():
+            are_rows, literal = table in self._sizes, table in self._literal
+            columns.append(read_column(chunk[feature], self._log.is_text, are_rows, literal))
+            self._with_floats.update([table] * columns[-1].has_floats)
+            self._with_text.update([table] * (columns[-1].ids.dtype == pl.String))
+            if table in self._with_floats & self._with_text:
+                raise _NotFloats(table)
+        return columns
+
+    def _remarks(self, table: str, keys: np.ndarray, ids: pl.Series) -> Iterator[str]:
+        """About a table whose ids are text."""
+        names = [name for name in self._log.doubtful if self._tables[name] == table]
+        some = ids.gather_every(len(ids) // (10 * PEEK) + 1)
+        if names and (remark := check_single(" or ".join(names), some, self._log.is_text)):
+            yield remark
+        if 2 * (keys < HASHED).sum() > len(keys):
+            yield (
+                f"The ids of {table!r} are taken as text, since not all are plain integers: "
+                f"one is {clipped(ids[-1], 40)!r}."
+            )
 
     def add(self, chunk: pl.DataFrame) -> None:
         columns = self._columns(chunk)
@@ -254,27 +288,19 @@ class _Profile:
             )
         self.steps += len(steps)
 
-    def summary(self, muted: tuple[str, ...], watch: _log.CalendarWatch | None) -> Summary:
-        tables, notes = [], []
+    def summary(self, muted: tuple[str, ...], watch: CalendarWatch | None) -> Summary:
+        tables, notes = [], list(self._log.notes)
         for name, counts, names in zip(self._order, self._counts, self._names, strict=True):
             stats = counts.all_stats()
             ids = None if name in self._sizes else names.ids(stats.row, not self._is_text[name])
-            if (
-                ids is not None
-                and ids.dtype == pl.String
-                and 2 * (stats.row < HASHED).sum() > len(stats)
-            ):
-                text = (
-                    f"The ids of {name!r} are taken as text, since not all are plain integers: "
-                    f"one is {clipped(ids[-1], 40)!r}."
-                )
-                notes.append(Note("input", text))
+            if ids is not None and ids.dtype == pl.String:
+                notes += self._remarks(name, stats.row, ids)
             traffic = self._features.of_table(name, counts.first_steps)
             tables.append(table_of(name, counts, stats, ids, traffic, self.steps))
         return Summary(
             *(self.steps, tuple(tables), tuple(tables), tuple(self._features.summaries(0))),
             (RankState(0, self.steps, "finished"),),
-            (*notes, *sampling_notes(tables)),
+            (*(Note("input", text) for text in notes), *sampling_notes(tables)),
             muted,
             calendar=None if watch is None else watch.calendar(self.steps),
         )
@@ -289,7 +315,8 @@ def profile(
     memory: str | int = "1GB",
     *,
     separator: str | None = None,
-    list_separator: str | None = None,
+    columns: Sequence[str] | None = None,
+    list_separator: ListSeparator = None,
     time_format: str | None = None,
     mute: str | Iterable[str] = (),
     progress: bool = True,
@@ -299,18 +326,22 @@ def profile(
     Each id gets a row, in the ids' order, and `raw_id` in `Run.rows` says which.
 
     Args:
-        source: A polars or pandas frame, a LazyFrame, or Parquet or CSV files: a path, a folder, a
-            pattern, or a list of those. A line is an example.
-        features: Columns of integers, text or lists of them. A null is an empty bag. Each gets a
-            table of its name, unless a dict gives each column's table, or each table's columns.
+        source: A polars or pandas frame, a LazyFrame, or files of Parquet, Arrow, CSV or JSON
+            lines: a path, a folder, a pattern, or a list of those. A line is an example.
+        features: Columns of integers, text or lists of them; `a.b` is a field of `a`. A null is an
+            empty bag. Each gets a table of its name, unless a dict gives each column's table, or
+            each table's columns.
         time: A column of dates or numbers. Lines are taken in its order, and axes show it.
         batch_size: The lines in a step.
         rows: For all tables or by table, a size. Ids are then row numbers, as a model would take
             them, and the others are out of range.
         memory: About the most that is held. Past it, counts are kept for the heavy ids and a sample
             of the others, and the Run says so.
-        separator: That of CSV files, if it is not a comma, tab, semicolon, bar or space.
-        list_separator: What parts the ids in a CSV cell. Lists in brackets need none.
+        separator: That of CSV files, if it is not a comma, tab, semicolon, bar, space or `::`.
+        columns: Names for the columns of CSV files that have no header. Without it, they are
+            `column_1`, `column_2` and so on.
+        list_separator: What parts the ids in a cell of text, for all columns or by column, or ""
+            if nothing does. Lists in brackets need none.
         time_format: How `time` is spelled, as for `strptime`, if that cannot be told.
         mute: Kinds of finding to leave out.
         progress: Show a bar if it takes more than a second.
@@ -325,14 +356,13 @@ def profile(
         raise ValueError(f'memory={room:,} bytes is too little. Give at least "1MB".')
     if not isinstance(time, (str, type(None))):
         raise TypeError(f"`time` is a {type(time).__name__}. Give the name of one column.")
-    log, batch_size = (
-        open_log(source, list(tables), time, separator, list_separator),
-        int(batch_size),
-    )
+    log = open_log(source, list(tables), time, separator, columns, list_separator)
+    batch_size = int(batch_size)
+    literal: set[str] = set()
 
     def counted_run(chunks: Iterable[pl.DataFrame]) -> Run:
-        counted = _Profile(log, head, tables, rows, batch_size, room)
-        watch = None if time is None else _log.CalendarWatch(are_dates)
+        counted = _Profile(log, head, tables, rows, batch_size, room, literal)
+        watch = None if time is None else CalendarWatch(are_dates)
         with progress_bar(progress, "Counting", log.height, " lines") as bar:
             for chunk in _whole_batches(chunks, batch_size):
                 if watch is not None:
@@ -344,22 +374,24 @@ def profile(
         return Run(Stored(counted.summary(muted, watch)))
 
     try:
-        head = log.lines.head(1000).collect()
-        # Counting a chunk takes several copies of it.
-        line_bytes = 4 * int(head.estimated_size()) // max(head.height, 1) + 32 * len(tables)
-        size = min(room // 16 // line_bytes, _MOST_LINES, _MOST_CALLS * batch_size // len(tables))
-        size = max(size // batch_size, 1) * batch_size
-        if time is None:
-            return counted_run(log.lines.collect_batches(chunk_size=size))
-        number, are_dates = _log.as_number(log.lines, time, time_format)
-        lines = log.lines.select(*map(pl.selectors.by_name, tables), number.alias(_TIME))
-        try:
-            return counted_run(_log.in_order(lines.collect_batches(chunk_size=size), _TIME))
-        except _log.OutOfOrder:
-            pass
-        return counted_run(_log.sorted_chunks(lines, _TIME, size, max(room // line_bytes, size)))
-    except _log.NoTime:
-        raise _log.lacking(log.lines, str(time), number) from None
+        head, lines = log.lines.head(PEEK).collect(), log.lines
+        size = _chunk_size(head, len(tables), batch_size, room)
+        if time is not None:
+            number, are_dates = as_number(lines, time, time_format)
+            lines = lines.select(*map(pl.selectors.by_name, tables), number.alias(_TIME))
+        is_ordered = True
+        while True:  # What is learnt on the way may call for a fresh start.
+            try:
+                chunks = size.read(lines)
+                if not is_ordered:
+                    return counted_run(by_time(chunks, _TIME, size, room // 8))
+                return counted_run(chunks if time is None else in_order(chunks, _TIME))
+            except OutOfOrder:
+                is_ordered = False
+            except _NotFloats as found:
+                literal.update(found.args)
+    except NoTime:
+        raise lacking(log.lines, str(time), number) from None
     except pl.exceptions.PolarsError as error:
         if isinstance(source, pl.LazyFrame):
             raise
