@@ -111,7 +111,7 @@ test-latest:
 	{ grep -oE '[a-z-]+>=[0-9.]+' pyproject.toml | grep -vE '^(setuptools|notebook)' | tr '>' =; \
 	  printf '%s\n' 'torch==2.7.*' 'tensordict==0.8.*' ipython==7.34.0 ipykernel==6.17.1; \
 	} > .venv-oldest/constraints.txt
-	$(OLDEST) --editable '.[demo]' pytest nbval comm iopath pyre-extensions tensordict torchmetrics==1.0.3
+	$(OLDEST) --editable '.[demo]' pytest nbval aiohttp comm iopath pyre-extensions tensordict torchmetrics==1.0.3
 	$(OLDEST) --no-deps fbgemm-gpu-cpu==1.2.0 torchrec==1.2.0
 	@touch $@
 

@@ -93,6 +93,9 @@ class Url:
     def read_bytes(self) -> bytes:
         return bytes(self._call("cat_file"))
 
+    def download(self, path: str) -> None:
+        self._call("get_file", path)
+
     def open(self, mode: str) -> BinaryIO:
         file: BinaryIO = self._call("open", mode, cache_type="none")
         return file

@@ -192,7 +192,7 @@ def note_calls(monkeypatch, what, then=lambda: None):
 
 
 def compare_in_small_chunks(monkeypatch):
-    monkeypatch.setattr("recviz.offline._diff._CHUNK", 256)
+    monkeypatch.setattr("recviz.offline._table_diff._CHUNK", 256)
 
 
 def overtaken():

@@ -2,8 +2,13 @@
 
 import argparse
 import copy
+import http.server
+import json
 import pickle
 import re
+import threading
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +21,7 @@ from test_health import by_svd
 from torch import nn
 
 import recviz
+from recviz._cli import main
 
 pytestmark = [
     pytest.mark.filterwarnings("error::recviz.RecvizWarning"),
@@ -82,6 +88,35 @@ def in_two_files(module, path):
         save_file({key: module.state_dict()[key] for key in keys}, path / f"model-{at}.safetensors")
 
 
+def as_hub_folder(module, path, kind="safetensors"):
+    """Its index lists the weights, beside which a trainer keeps other files."""
+    path.mkdir()
+    stem, write = ("model", save_file) if kind == "safetensors" else ("pytorch_model", torch.save)
+    files = {
+        key: f"{stem}-0000{1 + ('item' in key)}-of-00002.{kind}" for key in module.state_dict()
+    }
+    for name in set(files.values()):
+        write({k: v for k, v in module.state_dict().items() if files[k] == name}, path / name)
+    torch.save(argparse.Namespace(), path / "training_args.bin")
+    (index := path / f"{stem}.{kind}.index.json").write_text(json.dumps({"weight_map": files}))
+    return index
+
+
+def as_hub_shards(module, path):
+    """As each rank writes its rows, and a copy of what is not sharded."""
+    path.mkdir()
+    for rank, start in enumerate((0, 150)):
+        weights = module.state_dict() | {"item.weight": module["item"].weight.data[start:][:150]}
+        corners = {key: {"saved_offsets": [0] * value.dim()} for key, value in weights.items()}
+        corners["item.weight"]["saved_offsets"] = [start, 0]
+        name = f"shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        save_file(weights, path / name, {"DCP_SHARDING_INFO": json.dumps(corners)})
+
+
+def distributed(module, path, **options):
+    dcp.save({"app": with_optimizer(module, "model")}, checkpoint_id=path, **options)
+
+
 def as_views(module, path):
     weights = module.state_dict()
     weights["item.weight"] = torch.cat([torch.zeros(5, 8), weights["item.weight"]])[5:]
@@ -96,7 +131,7 @@ FORMS = {
     "prefixes": lambda module, path: prefixed(module, "module._orig_mod."),
     "nested": lambda module, path: {
         "state_dict": prefixed(module, "model."),
-        "step": torch.ones(2, 2),
+        "step": torch.ones(2),
     },
     "safetensors": saved(lambda module, path: save_file(module.state_dict(), path)),
     "safetensors in two": saved(in_two_files),
@@ -105,10 +140,41 @@ FORMS = {
     "old pt": saved(
         lambda m, path: torch.save(m.state_dict(), path, _use_new_zipfile_serialization=False)
     ),
-    "distributed": saved(
-        lambda m, path: dcp.save({"app": with_optimizer(m, "model")}, checkpoint_id=path)
-    ),
+    "hub": saved(as_hub_folder),
+    "hub of pt": saved(lambda m, path: as_hub_folder(m, path, "bin")),
+    "hub index": as_hub_folder,
+    "hub shards": saved(as_hub_shards),
 }
+PICKLED = {
+    "distributed": saved(distributed),
+    "protocol 4": saved(lambda m, path: torch.save(m.state_dict(), path, pickle_protocol=4)),
+    "protocol 5": saved(lambda m, path: torch.save(m.state_dict(), path, pickle_protocol=5)),
+    "numpy": saved(
+        lambda m, path: torch.save({"model": m.state_dict(), "auc": np.float32(1)}, path)
+    ),
+    "options": saved(
+        lambda m, path: torch.save({"model": m.state_dict(), "args": argparse.Namespace()}, path)
+    ),
+    "whole module": saved(torch.save),
+}
+if torch.__version__ >= "2.9":
+    PICKLED["distributed without collectives"] = saved(
+        lambda m, path: distributed(m, path, use_collectives=False)
+    )
+    PICKLED["distributed safetensors"] = saved(
+        lambda m, path: distributed(
+            *(m, None),
+            storage_writer=dcp.FileSystemWriter(
+                path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+            ),
+        )
+    )
+    FORMS["hub by torch"] = saved(
+        lambda m, path: dcp.save(
+            m.state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(path))
+        )
+    )
+FORMS |= PICKLED
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -116,10 +182,13 @@ def test_every_form_gives_the_full_difference(pair, form, tmp_path):
     before, after = (
         FORMS[form](own, tmp_path / name) for own, name in zip(pair, "ab", strict=True)
     )
+    if form in PICKLED:
+        with pytest.raises(ValueError, match=r"pickle.*allow_pickle=True"):
+            recviz.diff(before, after)
     for sides in ((before, after), (pair[0], after), (before, pair[1].state_dict())):
-        changes = recviz.diff(*sides, allow_pickle=form == "distributed")
+        changes = recviz.diff(*sides, allow_pickle=form in PICKLED)
         assert changes.tables().height == 2
-        assert all(re.search("as layers.*top'", note) for note in changes.notes)
+        assert all(re.search("as layers.*top'|an optimizer's", note) for note in changes.notes)
         for table in ("item", "user"):
             assert_matches(changes, table, *(own[table].weight for own in pair))
 
@@ -214,6 +283,106 @@ def test_a_layer_is_compared_only_when_it_is_named(pair):
         recviz.diff(*pair, tables="itme")
 
 
+def test_a_web_server_that_serves_only_whole_files(pair, tmp_path):
+    index = as_hub_folder(pair[1], tmp_path / "hub")
+    torch.save(pair[0].state_dict(), tmp_path / "a.pt")
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        changes = recviz.diff(f"{url}/a.pt?token=secret", f"{url}/hub/{index.name}")
+        with pytest.raises(FileNotFoundError, match=r"none\.pt does not exist"):
+            recviz.diff(pair[0], f"{url}/none.pt")
+        server.shutdown()
+    assert_matches(changes, "item", *(own["item"].weight for own in pair))
+    assert f"from {url}/a.pt to {url}/hub/model" in repr(changes)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_quantized_layer_is_named_and_the_tables_are_compared(pair, tmp_path):
+    for own, name in zip(pair, "ab", strict=True):
+        small = torch.ao.quantization.quantize_dynamic(own, {nn.Linear})
+        torch.save(small.state_dict(), tmp_path / name)
+    changes = recviz.diff(tmp_path / "a", tmp_path / "b")
+    assert_matches(changes, "item", *(own["item"].weight for own in pair))
+    assert re.search("quantized.*'top", *changes.notes)
+
+
+def test_every_matrix_is_compared_or_named(pair):
+    def state(module):
+        names = ("user.weight", "opt_in.weight", "optim_level.weight", "item")
+        return {
+            **with_optimizer(module, "model"),
+            **{name: torch.randn(9, 4) for name in names},
+            "opt_out": {"weight": torch.randn(9, 4)},
+            "ema": {"item.weight": torch.randn(300, 8)},
+            "filters": torch.ones(2, 2, 2),
+            "pairs": torch.ones(2, 2, dtype=torch.long),
+        }
+
+    before, after = map(state, pair)
+    changes = recviz.diff(before, after)
+    assert set(changes.tables()["table"]) == {
+        *("item", "user", "item (other)", "user (other)", "opt_in", "optim_level", "opt_out"),
+        "ema.item",
+    }
+    assert_matches(changes, "user (other)", before["user.weight"], after["user.weight"])
+    assert changes.rows("user").is_empty()
+    notes = " ".join(changes.notes)
+    assert all(name in notes for name in ("'top'", "'filters'", "'pairs'", "optimizer.state.0.sum"))
+    by_module = recviz.diff(pair[0], after)
+    assert by_module.tables()["table"].to_list() == ["item", "user"]
+    assert re.search(r"no table of the module: .*'opt_in'", " ".join(by_module.notes))
+
+
+def test_a_missing_part_is_not_compared_as_zeros(pair, tmp_path):
+    as_hub_shards(pair[1], tmp_path / "hub")
+    min((tmp_path / "hub").iterdir()).unlink()
+    with pytest.warns(recviz.RecvizWarning, match="'item'.*parts of it are missing"):
+        recviz.diff(pair[0], tmp_path / "hub")
+
+
+def test_many_tables_keep_little_each():
+    before = {f"t{at}": torch.randn(4000, 32) for at in range(20)}
+    after = {name: value + (torch.rand(4000, 1) < 0.5) for name, value in before.items()}
+    recviz.diff(before["t0"], after["t0"])
+    tracemalloc.start()
+    changes = recviz.diff(before, after, memory="1MB")
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert changes.tables().height == 20 and kept < 20 * 4000 * 32 * 4
+
+
+@pytest.mark.parametrize("top", [0, 7, 80])
+def test_the_rows_that_moved_most(top):
+    old = torch.randn(30_000, 4)
+    new = old + torch.rand(30_000, 1).pow(-0.5)
+    new[[9, 20_000], 0] = torch.nan
+    rows = recviz.diff(old, new, memory="1KB").rows("embedding", top)["row"].to_list()
+    assert rows == (new - old).norm(dim=1).argsort(descending=True, stable=True)[:top].tolist()
+
+
+def test_the_command_lists_rows_with_labels_from_a_file(pair, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for own, name in zip(pair, ("may.pt", "june.pt"), strict=True):
+        torch.save(own.state_dict(), name)
+    lines = (f'{row};"film {row}, a|b\x1b"' for row in range(300))
+    (tmp_path / "films.csv").write_text("\n".join(["Films", "MovieId;Title", *lines]))
+    command = ["diff", "may.pt", "june.pt", "--rows", "3", "--labels", "item=films.csv"]
+    assert main([*command, "--label-columns", "movieId,title"]) == 0
+    drift = (pair[1]["item"].weight - pair[0]["item"].weight).norm(dim=1)
+    text, most = capsys.readouterr().out, drift.topk(3).indices.tolist()
+    assert re.findall(r"^(\d+) .* film (\d+), a\|b\\x1b$", text, re.M) == [
+        (f"{n}",) * 2 for n in most
+    ]
+    assert "from may.pt to june.pt" in text
+    main([*command, "--label-columns", "column_1,column_2", "--json"])
+    assert [line["row"] for line in json.loads(capsys.readouterr().out)["rows"]["item"]] == most
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "no column 'row', 'label'" in capsys.readouterr().err
+
+
 class Planted:
     def __init__(self, path):
         self.path = path
@@ -229,8 +398,11 @@ def test_nothing_is_unpickled_without_consent(pair, tmp_path):
         recviz.diff(pair[0], tmp_path / "folder")
     for thing in (Planted(tmp_path / "ran"), argparse.Namespace(), pair[0]):
         torch.save({"model": pair[0].state_dict(), "extra": thing}, tmp_path / "a.pt")
-        with pytest.raises(ValueError, match="unpickles only tensors"):
-            recviz.diff(tmp_path / "a.pt", pair[0], allow_pickle=True)
+        for protocol in (2, 4):
+            torch.save(thing, tmp_path / "b.pt", pickle_protocol=protocol)
+            for name in ("a.pt", "b.pt"):
+                with pytest.raises(ValueError, match=r"pickle.*allow_pickle=True"):
+                    recviz.diff(tmp_path / name, pair[0])
     assert not (tmp_path / "ran").exists()
 
 

@@ -192,7 +192,7 @@ def test_a_shift_leads_to_its_timeline_and_a_profile_shows_times(chromium, tmp_p
     run.to_html(tmp_path / "run.html")
     with opened(chromium, tmp_path / "run.html") as file:
         page = file.page
-        assert shown_tabs(page) == ["Accessed rows", "Strides", "Timeline", "Cache"]
+        assert shown_tabs(page) == ["Accessed rows", "Strides", "Timeline", "Sizing", "Cache"]
         page.locator(".rv-finding", has_text="step 120 (1970-05-01)").click()
         traces, layout = drawn(page, "rv-shares")
         wanted = run.timeline().filter(feature=HOSTILE)["top_row_share"].to_list()
@@ -203,6 +203,24 @@ def test_a_shift_leads_to_its_timeline_and_a_profile_shows_times(chromium, tmp_p
         page.locator(".rv-lead select").select_option("steady")
         file.until("!document.querySelector('.rv-shares .rv-plot').layout.shapes?.length")
         assert page.locator("main :is(b, script, a[href*=example])").count() == 0
+
+
+@pytest.mark.browser
+def test_a_profile_shows_the_rows_needed_and_what_hashing_would_cost(chromium, tmp_path):
+    ids = np.random.default_rng(0).zipf(1.1, 60_000) % 50_000
+    run = recviz.profile(pl.DataFrame({"item": [f"i{id}" for id in ids]}), "item")
+    run.save(tmp_path / "run")
+    recviz.load(tmp_path / "run").to_html(tmp_path / "run.html")
+    served = np.sort(np.bincount(ids))[::-1].cumsum() / len(ids)
+    with opened(chromium, tmp_path / "run.html") as file:
+        file.page.locator(".rv-tabs").get_by_text("Sizing").click()
+        (trace,), _ = drawn(file.page, "rv-served")
+        assert trace["y"] == pytest.approx(served[np.array(trace["x"], int) - 1], abs=0.002)
+        needed = file.page.locator(".rv-needed tr", has_text="90%").first.locator("td").nth(1)
+        assert needed.text_content() == f"{np.searchsorted(served, 0.9) + 1:,}"
+        (trace,), _ = drawn(file.page, "rv-displaced")
+        hashed = run.collisions("item", trace["x"])["displaced_share"].to_list()
+        assert trace["y"] == pytest.approx(hashed, abs=0.02)
 
 
 @pytest.mark.browser
@@ -224,7 +242,10 @@ def test_health_and_two_checkpoints_are_drawn(chromium, tmp_path):
     with opened(chromium, tmp_path / "diff.html") as file:
         page = file.page
         assert shown_tabs(page) == ["Drift", "Health"]
-        assert page.locator(".rv-totals").text_content() == "1 table · 101 changed rows"
+        assert (
+            page.locator(".rv-totals").text_content()
+            == "a state dict → ModuleDict · 1 table · 101 changed rows"
+        )
         assert sum(drawn(page, "rv-distances")[0][0]["customdata"]) == 100
         lines = [line.split("\t")[:3] for line in page.locator(".rv-moved tr").all_inner_texts()]
         assert lines[1:3] == [["200", "", "NaN"], ["99", HOSTILE, "100"]]

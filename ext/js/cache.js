@@ -3,20 +3,15 @@
 import { absence, createChart } from "./chart.js";
 import { box, section } from "./dom.js";
 import { about, bytes, percent, whole } from "./format.js";
-import { createList } from "./list.js";
+import { createList, figureColumn } from "./list.js";
 
 const TARGETS = [0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99];
 
-const sizeColumn = (title, key, format) => ({
-  title,
-  value: (line) => line[key],
-  text: (line) => about(line.exact, format(line[key])),
-});
 const SIZE_COLUMNS = [
-  sizeColumn("Hit rate", "rate", percent),
-  sizeColumn("Rows", "rows", whole),
-  sizeColumn("Of table", "share", percent),
-  { ...sizeColumn("Weights", "size", bytes), when: (line) => line.size },
+  figureColumn("Hit rate", "rate", percent),
+  figureColumn("Rows", "rows", whole),
+  figureColumn("Of table", "share", percent),
+  { ...figureColumn("Weights", "size", bytes), when: (line) => line.size },
 ];
 
 /** The first plotted size to reach each target, and the best rate, so none is interpolated. */

@@ -8,7 +8,7 @@ import { createList } from "./list.js";
 import { createMapTracer } from "./map.js";
 import { ROW_COLUMNS } from "./rowlist.js";
 
-const figureColumn = (title, key, format = measure) => ({
+const changeColumn = (title, key, format = measure) => ({
   title,
   value: (line) => line[key],
   text: (line) => format(line[key]),
@@ -16,10 +16,10 @@ const figureColumn = (title, key, format = measure) => ({
 });
 const CHANGE_COLUMNS = [
   ...ROW_COLUMNS.slice(0, 3),
-  figureColumn("Drift", "drift"),
-  figureColumn("Cosine", "cosine", (cosine) => finite(cosine)?.toFixed(2) ?? "–"),
-  figureColumn("Norm before", "before"),
-  figureColumn("After", "after"),
+  changeColumn("Drift", "drift"),
+  changeColumn("Cosine", "cosine", (cosine) => finite(cosine)?.toFixed(2) ?? "–"),
+  changeColumn("Norm before", "before"),
+  changeColumn("After", "after"),
 ];
 
 const turnTrace = (lines) => ({

@@ -15,6 +15,7 @@ import { createHealthPanel } from "./health.js";
 import { lendPlotlyStyle } from "./library.js";
 import { createOverview } from "./overview.js";
 import { createRanksPanel } from "./ranks.js";
+import { createSizingPanel } from "./sizing.js";
 import { createStridesPanel } from "./strides.js";
 import { isDark, watchTheme } from "./theme.js";
 import { createTimelinePanel } from "./timeline.js";
@@ -25,6 +26,7 @@ const TABS = {
   timeline: "Timeline",
   drift: "Drift",
   health: "Health",
+  sizing: "Sizing",
   cache: "Cache",
   ranks: "Ranks",
 };
@@ -32,7 +34,7 @@ const TABS = {
 /** The tabs that have something to show. A profile has no weights, and a diff has nothing else. */
 function tabsOf({ isDiff, tables, ranks }) {
   const weights = ["drift", "health"];
-  const lacking = [...(tables.some(({ dim }) => dim) ? [] : weights), ...(ranks ? [] : ["ranks"])];
+  const lacking = [...(tables.some(({ dim }) => dim) ? ["sizing"] : weights), ...(ranks ? [] : ["ranks"])];
   return isDiff ? weights : Object.keys(TABS).filter((tab) => !lacking.includes(tab));
 }
 
@@ -62,6 +64,7 @@ export function mountDashboard(host, { plotly, kernel }) {
     drift: createDriftPanel(change),
     changes: createChangesPanel(),
     health: createHealthPanel(),
+    sizing: createSizingPanel(),
     cache: createCachePanel(),
     ranks: createRanksPanel(change),
   };
@@ -143,7 +146,8 @@ export function mountDashboard(host, { plotly, kernel }) {
     if (!offered.includes(state.tab)) state.tab = offered[0];
     table.detail = detailOf(table, state.tab);
     for (const tab of tabs.node.children) tab.hidden = !offered.includes(tab.value);
-    setText(totals, Object.entries(counts).map(([noun, n]) => counted(n, noun)).join(" · "));
+    const sides = frame.sides ? [frame.sides.join(" → ")] : [];
+    setText(totals, [...sides, ...Object.entries(counts).map(([noun, n]) => counted(n, noun))].join(" · "));
     showNotes();
     setChildren(picker, frame.tables.map(({ name }) => name), (name) => new Option(name, name));
     if (picker.selectedIndex !== table.index) picker.selectedIndex = table.index;

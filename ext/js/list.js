@@ -3,6 +3,7 @@
 // move through its lines, and above the first, through its headings.
 
 import { box, element, setText } from "./dom.js";
+import { about } from "./format.js";
 
 const collator = new Intl.Collator("en", { numeric: true });
 
@@ -26,6 +27,13 @@ function fillCell(cell, column, item) {
 }
 
 const finiteShare = (share) => (Number.isFinite(share) ? Math.min(1, Math.max(0, share)) : 0);
+
+/** A column of one of the items' numbers, marked as an estimate unless the item is `exact`. */
+export const figureColumn = (title, key, format) => ({
+  title,
+  value: (line) => line[key],
+  text: (line) => about(line.exact, format(line[key])),
+});
 
 /**
  * A column has a `title` and `text(item)`, and either `words: true` or a numeric `value(item)`.

@@ -70,8 +70,13 @@ def _parser() -> argparse.ArgumentParser:
             name, metavar=name.upper(), help="a .safetensors or .pt file, or a folder"
         )
     diff.add_argument("--tables", metavar="A,B", help="compare these matrices alone")
+    diff.add_argument("--allow-pickle", action="store_true", help="trust the files to run code")
+    diff.add_argument("--rows", metavar="N", type=int, help="list the rows that moved most")
     diff.add_argument(
-        "--allow-pickle", action="store_true", help="trust a distributed checkpoint's metadata"
+        "--labels", metavar="TABLE=FILE", action="append", default=[], help="names for its rows"
+    )
+    diff.add_argument(
+        "--label-columns", metavar="A,B", default="row,label", help="that file's rows and names"
     )
 
     for subcommand in (run, profile, diff):

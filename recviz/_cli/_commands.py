@@ -10,7 +10,7 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 import recviz
-from recviz._names import kinds_named
+from recviz._names import kinds_named, printable
 
 if TYPE_CHECKING:
     import polars as pl
@@ -110,14 +110,62 @@ def profile(options: Namespace) -> int:
     return status
 
 
+def _labels(options: Namespace) -> tuple[dict[str, pl.DataFrame], list[str]]:
+    """With notes of the lines that were left out."""
+    import polars as pl
+
+    from recviz.offline._log import open_log, unreadable
+
+    if len(columns := _names(options.label_columns)) != 2:
+        raise ValueError("--label-columns takes two names: that of the rows, and of their labels.")
+    labels, notes = {}, list[str]()
+    for table, _, path in (text.partition("=") for text in options.labels):
+        if not path:
+            raise ValueError(f"--labels takes TABLE=FILE, not {table!r}.")
+        log = open_log(path, columns, None, None, None, "")
+        try:
+            lines = log.lines.select(row=columns[0], label=columns[1])
+            labels[table] = lines.drop_nulls("row").collect()
+        except pl.exceptions.PolarsError as error:
+            raise unreadable(path, error) from None
+        notes += log.notes
+    return labels, notes
+
+
+def _listed(table: str, rows: pl.DataFrame) -> list[str]:
+    from recviz.analysis._text import aligned
+
+    grid: list[tuple[str, ...]] = [
+        (f"row of {table}", "drift", "cosine", "norm before", "norm after")
+    ]
+    grid += [(f"{row}", *(f"{n:.3g}" for n in figures)) for row, *figures, _ in rows.rows()]
+    labels = ["label" * rows["label"].is_not_null().any(), *rows["label"].fill_null("")]
+    return [
+        printable(f"{line}  {label}".rstrip())
+        for line, label in zip(aligned(grid), labels, strict=True)
+    ]
+
+
 def diff(options: Namespace) -> int:
+    if (options.rows or 0) < 0:
+        raise ValueError(f"--rows is a number of rows, and cannot be {options.rows}.")
+    labels, notes = _labels(options)
     changes = recviz.diff(
-        *(options.before, options.after),
+        *(options.before, options.after, labels or None),
         tables=options.tables and _names(options.tables),
         allow_pickle=options.allow_pickle,
         memory=options.memory,
     )
     _write_page(changes, options.html)
-    content = {"tables": _records(changes.tables()), "notes": changes.notes}
-    print(json.dumps(content, indent=2) if options.json else changes)
+    tables = changes.tables()
+    names = tables.filter(tables["changed"] > 0)["table"] if options.rows else ()
+    moved = {name: changes.rows(name, options.rows) for name in names}
+    if options.json:
+        content = {"tables": _records(tables), "notes": [*changes.notes, *notes]}
+        rows = {"rows": {name: _records(own) for name, own in moved.items()}}
+        print(json.dumps(content | (rows if options.rows else {}), indent=2))
+        return 0
+    print(changes, *(printable(f"Note: {note}") for note in notes), sep="\n")
+    for name, own in moved.items():
+        print("", *_listed(name, own), sep="\n")
     return 0

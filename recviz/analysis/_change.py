@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,28 +42,38 @@ class TableChange:
     # Those that moved most, with the ones that are not finite first; and the finite ones' values.
     moved: ChangedRows
     vectors: Vectors
-    # Uniform samples of the rows that changed, and of those that did not.
-    samples: tuple[Vectors, Vectors]
+    # Step 0 is before and 1 is after. Changed rows take the place of hot ones.
+    health: tuple[Health, Spectrum]
     labels: Labels | None
 
-    @cached_property
-    def health(self) -> tuple[Health, Spectrum]:
-        """Step 0 is before and 1 is after. Changed rows take the place of hot ones."""
-        sizes, before, after = (self.changed, self.rows - self.changed), [], []
-        for sample, rows in zip(self.samples, sizes, strict=True):
-            with np.errstate(all="ignore"):
-                both = np.stack([norms(sample.now - sample.start), norms(sample.now)], dtype=float)
-                moved, size = np.square(both[:, np.isfinite(both).all(axis=0)]).sum(axis=1)
-            before.append(RowGroup(sample.start, rows))
-            after.append(RowGroup(sample.now, rows, moved, size))
-        (first, _), (last, spectrum) = health_of(0, *before), health_of(1, *after)
-        health = Health.joined([first, last])
-        for step in (0, 1):  # A sample may miss a row that blew up.
-            known = np.append(self.sample.figures[2 + step], self.moved.figures[2 + step])
-            changed = (health.step == step) & (health.group < 2)
-            largest = known.max(initial=0, where=np.isfinite(known))
-            health.norm_max[changed] = np.maximum(health.norm_max[changed], largest)
-        return health, spectrum
+
+class Diff(NamedTuple):
+    # The two checkpoints' names.
+    before: str
+    after: str
+    tables: Sequence[TableChange]
+    notes: Sequence[str]
+
+
+def health_of_change(
+    samples: Sequence[Vectors], sizes: Sequence[int], known: Sequence[ChangedRows]
+) -> tuple[Health, Spectrum]:
+    """From uniform samples of the rows that changed, and of those that did not."""
+    before, after = [], []
+    for sample, rows in zip(samples, sizes, strict=True):
+        with np.errstate(all="ignore"):
+            both = np.stack([norms(sample.now - sample.start), norms(sample.now)], dtype=float)
+            moved, size = np.square(both[:, np.isfinite(both).all(axis=0)]).sum(axis=1)
+        before.append(RowGroup(sample.start, rows))
+        after.append(RowGroup(sample.now, rows, moved, size))
+    (first, _), (last, spectrum) = health_of(0, *before), health_of(1, *after)
+    health = Health.joined([first, last])
+    for step in (0, 1):  # A sample may miss a row that blew up.
+        each = [rows.figures[2 + step] for rows in known]
+        largest = max(own.max(initial=0, where=np.isfinite(own)) for own in each)
+        changed = (health.step == step) & (health.group < 2)
+        health.norm_max[changed] = np.maximum(health.norm_max[changed], largest)
+    return health, spectrum
 
 
 def grid(tables: Sequence[TableChange]) -> list[tuple[str, ...]]:
@@ -81,7 +90,9 @@ def grid(tables: Sequence[TableChange]) -> list[tuple[str, ...]]:
     return [("table", "rows", "changed", "median drift", "max drift", "not finite"), *records]
 
 
-def as_text(tables: Sequence[TableChange], notes: Sequence[str]) -> str:
-    lines = [f"recviz diff: {count(len(tables), 'table')}", *aligned(grid(tables))]
+def as_text(diff: Diff) -> str:
+    before, after, tables, notes = diff
+    lines = [f"recviz diff: {count(len(tables), 'table')}, from {before} to {after}"]
+    lines += aligned(grid(tables))
     lines += [] if all(table.drift.exact for table in tables) else ["~ marks an estimate."]
     return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in notes)]))

@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from recviz.analysis._frames import given_ids
+from recviz.analysis._views import lookups_by_group
 from recviz.count._estimates import weights_of
 from recviz.count._records import NO_ID
 from recviz.count._samplers import least
@@ -132,10 +133,12 @@ def _rows_of(hashes: np.ndarray, rows: int) -> np.ndarray:
     return np.asarray(hashes % (np.uint64(rows) if hashes.dtype == np.uint64 else rows), np.int64)
 
 
-def _expected(ids: _Ids, rows: int, span: float) -> tuple[int, float]:
+def _expected(
+    lookups: np.ndarray, weights: np.ndarray, rows: int, span: float
+) -> tuple[int, float]:
     """What `_counted` would give, if the ids lay at random among `span` consecutive integers."""
-    counts, group = np.unique(-ids.lookups, return_inverse=True)
-    sizes = np.bincount(group, ids.weights)
+    counts, group = np.unique(-lookups, return_inverse=True)
+    sizes = np.bincount(group, weights)
     # So many integers go to a row, or one more.
     fewer, extra = divmod(max(span / rows, 1), 1)
     odds = np.array([fewer * (1 - extra), (fewer + 1) * extra]) / (fewer + extra)
@@ -148,6 +151,13 @@ def _expected(ids: _Ids, rows: int, span: float) -> tuple[int, float]:
     keeps = alone((sizes.cumsum() - sizes)[:, None] + (sizes - 1)[:, None] * places).mean(axis=1)
     shared = sizes.sum() * (1 - alone(sizes.sum() - 1))
     return round(float(shared)), float((-counts * sizes * (1 - keeps)).sum())
+
+
+def displaced_at_random(table: TableSummary, rows: int) -> float:
+    """The share of lookups, if the table's ids were hashed at random into so many rows."""
+    ids, lookups = table.popularity.rows, lookups_by_group(table)
+    displaced = _expected(lookups / np.maximum(ids, 1), ids, rows, 2.0**64)[1]
+    return min(displaced / max(float(lookups.sum()), 1), 1)
 
 
 def _sizes(rows: int | Iterable[int]) -> list[int]:
@@ -177,7 +187,7 @@ def collision_frame(
         if hash is None and ids.id.dtype != pl.String and count:
             span = max(float(np.ptp(ids.id.to_numpy().astype(float))) + 1, count)
         for size in sizes:
-            shared, share = _expected(ids, size, span)
+            shared, share = _expected(ids.lookups, ids.weights, size, span)
             found.append(Collisions(size, count, shared, min(share / total, 1), False))
     return pl.DataFrame(found, schema=_COLUMNS, orient="row")
 

@@ -24,14 +24,14 @@ _POINTS = 128
 _SLOWEST_DECAY, _LEAST_STEPS = 0.75, 8
 
 
-def _rows_with(table: TableSummary, lookups: int) -> int:
+def rows_with(table: TableSummary, lookups: int) -> int:
     return int(table.popularity.rows[table.popularity.least == lookups].sum())
 
 
 def expected_touched(table: TableSummary) -> int:
     """Many rows seen once and few twice mean that more are coming (Chao's lower bound)."""
     scale = 1 << table.sample_level
-    once, twice = (_rows_with(table, lookups) / scale for lookups in (1, 2))
+    once, twice = (rows_with(table, lookups) / scale for lookups in (1, 2))
     return _within(table, table.touched + once * max(once - 1, 0) / (2 * (twice + 1)) * scale)
 
 

@@ -29,7 +29,8 @@ class ChunkSize(NamedTuple):
     most_bytes: int
 
     def of(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        held, lines, size = [], 0, 0.0
+        held: list[pl.DataFrame] = []
+        lines, size = 0, 0.0
         for piece in (piece for frame in frames for piece in frame.iter_slices(self.piece)):
             if lines + piece.height > self.most_lines or size > self.most_bytes:
                 yield pl.concat(held)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from recviz._names import clipped, moment, short_names
 from recviz._storage import Place
-from recviz.analysis._change import GROUP_NAMES, ChangedRows, TableChange, as_text, grid
+from recviz.analysis._change import GROUP_NAMES, ChangedRows, Diff, TableChange, as_text, grid
 from recviz.count._samplers import SPREAD, least
 from recviz.view import _detail
 from recviz.view._content import Json, name_text, note_texts, number
@@ -61,7 +60,8 @@ def _charts(index: int, table: TableChange) -> bytes:
     return pack(detail)
 
 
-def _frame(tables: Sequence[TableChange], notes: Sequence[str], most_bytes: int) -> bytes:
+def _frame(diff: Diff, most_bytes: int) -> bytes:
+    tables, sides = diff.tables, [name_text(diff.before), name_text(diff.after)]
     short = short_names(table.name for table in tables)
     records = [
         {
@@ -73,7 +73,8 @@ def _frame(tables: Sequence[TableChange], notes: Sequence[str], most_bytes: int)
         for t in tables
     ]
     axis = {"tickvals": [0, 1], "ticktext": ["before", "after"], "range": [-0.3, 1.3], "title": {}}
-    frame = pack({"isDiff": True, "tables": records, "notes": note_texts(notes), "timeAxis": axis})
+    content = {"isDiff": True, "sides": sides, "tables": records, "timeAxis": axis}
+    frame = pack({**content, "notes": note_texts(diff.notes)})
     for index in sorted(
         range(len(tables)), key=lambda at: (not tables[at].non_finite, -tables[at].changed)
     ):
@@ -83,14 +84,11 @@ def _frame(tables: Sequence[TableChange], notes: Sequence[str], most_bytes: int)
     return frame
 
 
-def write_changes(
-    tables: Sequence[TableChange], notes: Sequence[str], path: Place, title: str | None
-) -> None:
-    date = f"Two checkpoints, compared on {moment()}"
-    write_page(path, str(title or path.stem), date, partial(_frame, tables, notes))
+def write_changes(diff: Diff, path: Place, title: str | None) -> None:
+    write_page(path, str(title or path.stem), f"Compared on {moment()}", partial(_frame, diff))
 
 
-def show_changes(tables: Sequence[TableChange], notes: Sequence[str], display: bool) -> Dashboard:
+def show_changes(diff: Diff, display: bool) -> Dashboard:
     def start() -> DashboardWidget:
         from recviz.view._picture import grid_picture
         from recviz.view._selection import Selection
@@ -98,8 +96,9 @@ def show_changes(tables: Sequence[TableChange], notes: Sequence[str], display: b
         from recviz.view._widget import DashboardWidget
 
         widget = DashboardWidget(Selection(RunSource(None)), lambda _: None, from_log=False)
-        widget.put(frame=_frame(tables, notes, _MOST_BYTES), status="snapshot")
-        widget.paint(partial(grid_picture, "recviz   two checkpoints", grid(tables), notes))
+        widget.put(frame=_frame(diff, _MOST_BYTES), status="snapshot")
+        title = f"recviz   from {diff.before} to {diff.after}"
+        widget.paint(partial(grid_picture, title, grid(diff.tables), diff.notes))
         return widget
 
-    return Dashboard(start, partial(as_text, tables, notes), display)
+    return Dashboard(start, partial(as_text, diff), display)

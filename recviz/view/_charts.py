@@ -248,6 +248,18 @@ def _cache() -> Chart:
     return {"data": [trace], "layout": layout}
 
 
+def _by_size(x_title: str, y_title: str, colour: str, mode: str) -> Chart:
+    hover = f"%{{x:,}} rows<br><b>{y_title}: %{{meta[0]}}%{{y:.1%}}</b><extra></extra>"
+    line = {"color": colour, "width": 2.5}
+    layout = {
+        "xaxis": _axis(f"{x_title} (log scale)", type="log", dtick=1),
+        "yaxis": _axis(y_title, rangemode="tozero", tickformat=".0%"),
+        "hovermode": "x",
+    }
+    trace = {"type": "scatter", "mode": mode, "line": line, "hovertemplate": hover}
+    return {"data": [trace], "layout": layout}
+
+
 def cache_data(table: TableSummary, curve: Curve, points: int) -> tuple[np.ndarray, np.ndarray]:
     """Sizes and their hit rates, closest where the curve is steep. It is flat past the last."""
     reach = max(1, table.touched)
@@ -302,6 +314,8 @@ def _turns() -> Chart:
 
 CHARTS: dict[str, Chart] = {
     "cache": _cache(),
+    "served": _by_size("Most frequent ids", "Lookups served", BLUE, "lines"),
+    "displaced": _by_size("Rows in the table", "Lookups displaced", RED, "lines+markers"),
     "map": _map(),
     "rowLookups": _history("Lookups so far", BLUE, ","),
     "rowDrift": _history("Drift", RED, ".3~g"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from recviz._names import clipped, short_names
 from recviz.analysis import _frames, _sizing, _views
+from recviz.analysis._collisions import displaced_at_random
 from recviz.analysis._findings import Finding
 from recviz.analysis._frames import GROUP_NAMES
 from recviz.analysis._timeline import timelines
@@ -26,6 +27,7 @@ _GRID_SIDE, _BARS, _LISTED_ROWS, _SAMPLED_ROWS, _LABEL_LENGTH = 128, 64, 50, 600
 _HISTORIES, _HISTORY_POINTS, _LISTED_FIELDS, _TIMELINES = 40, 24, 256, 40
 # Entries of a trace that its cache curve may use, which take about 5 ms.
 _CURVE_ENTRIES = 1 << 17
+_PERCENTS = (50, 80, 90, 95, 99, 100)
 
 
 def numbers(
@@ -131,6 +133,25 @@ def _curve(table: TableSummary) -> Json | None:
         "steps": [curve.first_step, table.steps - 1],
         "rowBytes": table.row_bytes,
         "rowsPerStep": round(curve.rows_per_step),
+    }
+
+
+def _sizes(table: TableSummary) -> Json | None:
+    """For a profile. Every summary has the groups by popularity that this comes from."""
+    if table.dim or not table.touched:
+        return None
+    hottest, lookups = _sizing.served(table)
+    kept = np.unique(np.geomspace(1, max(hottest[-1], 1), 80).round())
+    sizes = [first * 10**power for power in range(19) for first in (1, 2, 5)]
+    sizes = [size for size in sizes if table.touched / 25 <= size <= table.touched * 50]
+    return {
+        "kept": kept.tolist(),
+        "served": numbers(np.interp(kept, hottest, lookups) / lookups[-1], digits=5),
+        "percent": _PERCENTS,
+        "needed": [_sizing.rows_for(table, percent) for percent in _PERCENTS],
+        "once": _sizing.rows_with(table, 1),
+        "hashed": sizes,
+        "displaced": [number(displaced_at_random(table, size)) for size in sizes],
     }
 
 
@@ -286,6 +307,7 @@ def detail(
         "timeline": lambda: {"timelines": _timelines(table, short(), found)},
         "drift": lambda: _drift(table),
         "health": lambda: {"health": health(table.health, table.spectrum, GROUP_NAMES)},
+        "sizing": lambda: {"sizes": _sizes(table)},
         "cache": lambda: {"cache": _curve(table)},
         "ranks": lambda: {"load": _load(table)},
     }
