@@ -139,6 +139,12 @@ def test_times_that_are_packed_in_a_number(form, spelling, is_given, tmp_path):
     assert run.timeline()["time"].to_list() == times
 
 
+def test_hours_with_two_digits_for_the_year_need_no_format():
+    times = [datetime(2014, 10, 21) + timedelta(hours=n) for n in range(60)]
+    frame = pl.DataFrame({"id": range(60), "hour": [int(f"{t:%y%m%d%H}") for t in times]})
+    assert recviz.profile(frame, "id", "hour", 1).timeline()["time"].to_list() == times
+
+
 def test_numbers_that_only_start_like_dates_stay_numbers():
     frame = pl.DataFrame({"id": range(60), "n": range(20200101, 20200161)})
     assert recviz.profile(frame, "id", "n", 1).timeline()["time"].to_list() == frame["n"].to_list()

@@ -65,10 +65,12 @@ def _finite(column: pl.Expr) -> pl.Expr:
 
 def _packed(lines: pl.LazyFrame, text: pl.Expr, first: str) -> str | None:
     """How numbers such as 2014102100 spell dates, if they all do."""
-    if (spelling := _PACKED.get(len(first))) is None or not "1970" <= first < "2100":
-        return None
-    odd = lines.select(text).filter(text.is_not_null() & _parsed(text, spelling).is_null())
-    return spelling if odd.head(1).collect(engine="streaming").is_empty() else None
+    spellings = [_PACKED[len(first)]] if len(first) in _PACKED and "1970" <= first < "2100" else []
+    for spelling in spellings + ["%y%m%d%H"] * (len(first) == 8 and "10" <= first < "40"):
+        odd = lines.select(text).filter(text.is_not_null() & _parsed(text, spelling).is_null())
+        if odd.head(1).collect(engine="streaming").is_empty():
+            return spelling
+    return None
 
 
 def as_number(lines: pl.LazyFrame, name: str, spelling: str | None) -> tuple[pl.Expr, bool]:
