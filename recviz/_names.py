@@ -21,6 +21,13 @@ def suffixes(name: str) -> list[str]:
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
 
 
+# Letters that Unicode does not take apart into a plain one and an accent, as people type them.
+VARIANT_LETTERS = {
+    **dict(zip("ςıłøđðħŧ", "σiloddht", strict=True)),
+    **{"ß": "ss", "æ": "ae", "œ": "oe", "þ": "th"},
+}
+
+
 def listing(names: Iterable[str]) -> str:
     """The names, quoted, for an error message; a long list is cut."""
     quoted = [repr(name) for name in names]

@@ -88,6 +88,7 @@ optimizer = torch.optim.Adam(model.parameters())
 %recviz model --fields {"embedding": sizes} --optimizer optimizer
 for step in range(65):
     ids = (torch.rand(512, 5) ** 3 * rows).long() + rows.cumsum(0) - rows
+    model.train(step < 64)
     with torch.set_grad_enabled(step < 64):
         loss = model(ids).square().mean()
     if step < 64:
@@ -103,6 +104,24 @@ def train(gate):
         for index, table in enumerate(model.values()):
             table(torch.arange(index, index + 60))
         time.sleep(0.05)
+"""
+KEYS = """
+import pathlib, time, torch
+%load_ext recviz
+names = ["item", "user", *(f"t{i}" for i in range(7))]
+model = torch.nn.ModuleDict({name: torch.nn.Embedding(20_000, 2) for name in names})
+model["vast"] = torch.nn.Embedding(400_000, 1)
+%recviz model --memory 20MB
+model["vast"](torch.arange(400_000))
+hottest = torch.arange(1, 6).repeat_interleave(torch.arange(5, 0, -1) * 100_000)
+model["item"](hottest)
+while not pathlib.Path("pressed").exists():
+    model["item"](torch.arange(6, 300))
+    if (gate := pathlib.Path("overtake")).exists():
+        gate.unlink()
+        model["item"](torch.full((600_000,), 7))
+        model["item"].weight.data[299] = torch.nan
+    time.sleep(0.05)
 """
 READ = """
 rows = dashboard.selection["row"]
@@ -370,6 +389,58 @@ def test_run_all_shows_it_and_it_says_when_it_is_not_live(open_notebook):
     first.locator("select").select_option("t1")
     first.locator(".rv-hottest tbody tr").first.click()
     first.get_by_text("Row 1", exact=True).wait_for()
+    assert lab.problems == []
+    page.close()
+
+
+def test_keys_stay_in_the_dashboard(open_notebook):
+    lab = open_notebook("keys", "1", KEYS, "2")
+    page, content = lab.page, "jupyterapp.shell.currentWidget.content"
+    cells = f"[...{content}.model.cells].map(cell => [cell.type, cell.sharedModel.source])"
+    before = page.evaluate(cells)
+    lab.run(1)
+    page.locator(".rv-overview td", has_text="item").click()
+
+    second = page.locator(".rv-hottest tbody tr").nth(1)
+    second.locator("td").first.filter(has_text="2").wait_for()
+    second.focus()
+    (lab.folder / "overtake").touch()
+    second.locator("td").first.filter(has_text="1").wait_for()
+    page.keyboard.press("Enter")
+    page.locator(".rv-row").get_by_text("Row 2", exact=True).wait_for()
+    page.get_by_text(re.compile("Among the .*rows that have been looked up")).wait_for()
+    page.locator(".rv-finding", has_text="NaN or infinite values, such as 299").wait_for()
+    page.get_by_placeholder("Find a row").press_sequentially("100-200")
+    page.get_by_text("101 rows with ids 100–200").wait_for()
+
+    keys = [*"ddrmxab", "ArrowDown", "ArrowUp", "ArrowLeft", "ArrowRight"]
+    selectors = [
+        *(".rv-finding", ".rv-mute", ".rv-tabs button", ".rv-toggle button", ".rv-link:visible"),
+        *(".rv-overview th button", ".rv-hottest tbody tr", ".rv-heatmap .modebar-btn"),
+        *(".rv-search input", ".recviz", ".rv-header input", ".rv-controls select"),
+    ]
+    for selector in selectors:
+        page.locator(selector).first.focus()
+        for key in keys:
+            page.keyboard.press(key)
+        assert page.evaluate(f"{content}.activeCellIndex") == 1, selector
+        assert page.evaluate(cells) == before, selector
+    page.locator(".rv-header input").fill("")
+    page.locator(".rv-totals").click()
+    page.keyboard.type("dd")
+    page.locator(".rv-controls select").press_sequentially("user")
+    page.locator(".rv-overview .rv-chosen", has_text="user").wait_for()
+    assert page.evaluate(cells) == before and lab.busy()
+
+    page.locator(".rv-controls select").select_option("vast")
+    page.get_by_placeholder("Find a row").fill("123456")
+    page.locator(".rv-selected td", has_text="123456").click()
+    page.locator(".rv-unknown", has_text="outside the sample").wait_for()
+
+    for key in ("Escape", "ArrowDown"):
+        page.keyboard.press(key)
+    assert page.evaluate(f"{content}.activeCellIndex") == 2
+    (lab.folder / "pressed").touch()
     assert lab.problems == []
     page.close()
 

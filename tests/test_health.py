@@ -115,6 +115,16 @@ def test_weights_that_diverge_explode_and_do_not_collapse():
     assert "Lower the learning rate" in found["message"] and 0 < found["step"] < 20
 
 
+def test_one_row_that_explodes_is_named():
+    with recviz.track(
+        model := nn.Embedding(20_000, 8), labels={"embedding": {77: "odd"}}
+    ) as tracker:
+        model(torch.arange(20_000))
+        model.weight.data[77] *= 1000
+    (found,) = tracker.snapshot().findings().to_dicts()
+    assert found["kind"] == "exploding" and found["message"].startswith("Row 77 (odd) of")
+
+
 def test_rows_that_start_tiny_and_grow_to_a_usual_size_are_sound():
     targets = torch.randn(500, 32)
     model = nn.Embedding.from_pretrained(1e-5 * torch.randn(500, 32), freeze=False)

@@ -90,3 +90,18 @@ def test_marimo(chromium, tmp_path):
         assert page.locator(".recviz").count() == 2
         assert host.own_problems() == []
         page.close()
+
+
+def test_marimos_editor_keeps_the_style_after_a_reload(chromium, tmp_path):
+    (tmp_path / "app.py").write_text(MARIMO)
+    for gate in ("first", "second", "end"):
+        (tmp_path / gate).touch()
+    (tmp_path / ".marimo.toml").write_text("[runtime]\nauto_instantiate = true\n")
+    options = "--headless", "--host=127.0.0.1", "--port={port}", "--no-token"
+    with hosts.server(tmp_path, "marimo", "edit", "app.py", *options) as url:
+        host = hosts.Page(chromium, url, "")
+        host.page.locator(".rv-status", has_text="snapshot").wait_for()
+        host.page.reload()
+        cell = host.page.locator(".rv-overview td").nth(1)
+        assert cell.evaluate("cell => getComputedStyle(cell).paddingLeft") == "8px"
+        host.page.close()

@@ -2,14 +2,17 @@
 
 import os
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
+from importlib.resources import files
 
 import numpy as np
 import polars as pl
 import pytest
 import simulated
 import torch
-from hosts import HOSTILE, Page
+from hosts import HOSTILE, Page, write_notebook
 from shell import eventually
 from torch import nn
 
@@ -84,7 +87,7 @@ def faulty(tmp_path_factory):
     model = nn.ModuleDict({"bags": EmbeddingBagCollection([config]), "ad": nn.Embedding(10**6, 1)})
     weights, broken = model["bags"].embedding_bags["product"].weight.data, model["ad"].weight.data
     lengths = torch.tensor([1] * 1000 + [0] * 1000)
-    with recviz.track(model, labels={"product": ["İSTANBUL"]}) as tracker:
+    with recviz.track(model, labels={"product": ["İSTANBUL", "Łódź"]}) as tracker:
         for _ in range(16):
             model["bags"](
                 KeyedJaggedTensor(config.feature_names, torch.arange(1000), None, lengths)
@@ -105,7 +108,8 @@ def test_findings_lead_to_their_evidence_on_a_small_screen(chromium, faulty):
         assert page.locator(".rv-overview tbody tr").all_inner_texts()[0].endswith("1.26")
         assert "0.03%" in page.locator(".rv-overview tbody tr").last.text_content()
         page.locator(".rv-finding", has_text="'history'").click()
-        page.get_by_text("Bag lengths of history").wait_for()
+        assert drawn(page, "rv-emptyShare")[0][0]["y"][0] == 1
+        assert page.locator(".rv-lead select").input_value() == "history"
         page.locator(".rv-finding", has_text="NaN").click()
         page.get_by_text("2 rows with NaN or infinite values", exact=True).wait_for()
         assert page.locator(".rv-selected td:first-child").all_text_contents() == ["1024", "1200"]
@@ -119,6 +123,8 @@ def test_findings_lead_to_their_evidence_on_a_small_screen(chromium, faulty):
         assert sum(map(bool, arrows)) == 1
         page.get_by_placeholder("Find a row").fill("istanbul")
         page.get_by_text("1 row matching “istanbul”").wait_for()
+        page.get_by_placeholder("Find a row").fill("lodz")
+        page.get_by_text("1 row matching “lodz”").wait_for()
         page.locator(".rv-tabs").get_by_text("Accessed rows").click()
         page.evaluate("scrollTo(0, 0)")
         page.locator(".rv-hottest tbody tr").first.click()
@@ -170,6 +176,29 @@ def test_the_keyboard_sorts_and_never_loses_its_place(chromium, faulty):
             page.evaluate("new Promise(done => setTimeout(done, 200))")
             file.until("document.activeElement.matches('.recviz *')")
             assert page.locator(".recviz :focus").is_visible()
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("width", [400, 720, 900])
+def test_labels_and_every_column_can_be_read_in_a_narrow_pane(chromium, tmp_path, width):
+    model = nn.ModuleDict({f"a_long_table_name_{at}": nn.Embedding(20_000, 8) for at in range(8)})
+    labels = [f"fluid milk white only 1 ga #{1_029_743 + row}" for row in range(20)]
+    with recviz.track(model, labels={"a_long_table_name_0": labels}) as tracker:
+        model["a_long_table_name_0"](torch.arange(20_000))
+        model["a_long_table_name_0"].weight.data[7] *= 1000
+    tracker.snapshot().to_html(tmp_path / "run.html")
+    with opened(chromium, tmp_path / "run.html", (width, 2000)) as file:
+        page, is_whole = file.page, "cell => cell.scrollWidth <= cell.clientWidth"
+        assert page.locator(".rv-hottest td.rv-words").first.evaluate(is_whole)
+        page.locator(".rv-finding", has_text="Row 7 (fluid").click()
+        page.locator(".rv-row .rv-title", has_text="Row 7: fluid").wait_for()
+        assert page.locator(".rv-moved td.rv-words").first.evaluate(is_whole)
+        page.locator(".rv-overview .rv-chosen").focus()
+        for _ in range(8):
+            page.keyboard.press("ArrowRight")
+        assert file.is_in_sight(".rv-overview .rv-chosen td:last-child")
+        page.get_by_placeholder("Filter tables").fill("zebra")
+        page.get_by_text("No table has “zebra” in its name.").wait_for()
 
 
 def drawn(page, chart):
@@ -252,6 +281,20 @@ def test_health_and_two_checkpoints_are_drawn(chromium, tmp_path):
         page.locator(".rv-tabs").get_by_text("Health").click()
         traces, _ = drawn(page, "rv-norm_p50")
         assert [trace["name"] for trace in traces] == ["changed", "unchanged", "largest"]
+
+
+@pytest.mark.browser
+def test_a_figure_is_drawn_in_an_exported_notebook(chromium, tmp_path):
+    simulated.run(3).save(tmp_path / "run")
+    write_notebook(tmp_path / "a.ipynb", ["import recviz\nrecviz.load('run').plot.heatmap()"])
+    command = [sys.executable, "-m", "nbconvert", "--to=html", "--execute", "a.ipynb"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    page, own = chromium.new_page(), files("plotly") / "package_data/plotly.min.js"
+    page.route(re.compile("^http"), lambda route: route.abort())
+    page.route(re.compile("^http.*/plotly-"), lambda route: route.fulfill(path=own))
+    page.goto((tmp_path / "a.html").as_uri())
+    page.locator(".js-plotly-plot .hm image").wait_for()
+    page.close()
 
 
 def test_the_file_is_headed_by_the_runs_name_and_date(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import simulated
 import torch
-from PIL import Image
+from PIL import Image, ImageFont
 from shell import notebook  # noqa: F401 (a fixture)
 from torch import nn
 
@@ -148,8 +148,13 @@ def test_the_picture_names_a_row_that_its_font_cannot_and_says_when_it_is_from(p
         simulated.edit(folder, time=time)
         return hash(picture(recviz.load(folder)).tobytes())
 
-    assert drawn("東京") == drawn("row 3") != drawn("Tokyo")
-    assert drawn("Москва 12") == drawn("東京 12") != drawn("東京")
+    # No font has the last code point for private use.
+    assert drawn("\U0010fffd") == drawn("a \U0010fffd 12") == drawn("row 3") != drawn("Tokyo")
+    try:
+        ImageFont.truetype("DejaVuSans.ttf")
+        assert len({drawn("Москва"), drawn("Одесса"), drawn("Łódź"), drawn("row 3")}) == 4
+    except OSError:  # A label is drawn whole or not at all.
+        assert drawn("Łódź") != drawn("...odz")
     assert drawn("Tokyo") != drawn("Tokyo", 1_700_000_001)
 
 

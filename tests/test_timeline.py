@@ -140,6 +140,9 @@ def test_a_fault_is_named_and_dated(fault, words, at):
     assert abs(found["step"] - at) <= 1 and words in found["message"]
     assert f"step {found['step']}" in found["message"]
     assert [shape.x0 for shape in run.plot.timeline().layout.shapes] == [found["step"]] * 6
+    if "other rows" in words and at > 20:
+        (since,) = run.plot.timeline().select_traces({"name": "than before the shift"})
+        assert max(filter(None, since.y)) == pytest.approx(found["value"], abs=0.04)
 
 
 def test_a_warning_stays_while_the_run_grows_forty_times_as_long():

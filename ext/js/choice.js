@@ -2,13 +2,20 @@
 
 import { measure, whole } from "./format.js";
 
-const VARIANT_LETTERS = { ß: "ss", ς: "σ", ı: "i" };
 const ONLY_TEXTS = { broken: "with NaN or infinite values", untrained: "that no lookup has trained" };
 
 /** Without case, accents or variant forms. */
 export function folded(text) {
   const bare = text.normalize("NFKD").toLowerCase().replace(/[\u0300-\u036f]/g, "");
-  return bare.normalize("NFC").replace(/[ßςı]/g, (letter) => VARIANT_LETTERS[letter]);
+  return bare.normalize("NFC").replace(/[^ -~]/g, (letter) => LETTERS[letter] ?? letter);
+}
+
+/** What is typed in the search: a range of rows such as 100-200, or else text to find. */
+export function typedChoice(text, table) {
+  const ends = text.match(/^([\d,_]+) *(?:-|–|\.\.|to) *([\d,_]+)$/)?.slice(1);
+  const [first, last] = ends?.map((end) => parseInt(end.replace(/\D/g, ""))) ?? [];
+  const isRange = first <= last && first < table.rows;
+  return { table: table.index, ...(isRange ? { row: [first, Math.min(last, table.rows - 1)] } : { text }) };
 }
 
 export function matching(lines, { text, step, only, table: _, ...ranges }) {

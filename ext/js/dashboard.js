@@ -7,7 +7,7 @@ import { box, chooser, element, setChildren, setText, withCode } from "./dom.js"
 import { createDriftPanel } from "./drift.js";
 import { createDrill } from "./drill.js";
 import { createFindings } from "./findings.js";
-import { holdFocus } from "./focus.js";
+import { holdFocus, keepKeys } from "./focus.js";
 import { counted, whole } from "./format.js";
 import { decodeFrame } from "./frame.js";
 import { createFreshness } from "./freshness.js";
@@ -85,9 +85,10 @@ export function mountDashboard(host, { plotly, kernel }) {
     waiting,
     content,
   );
-  // Keeps JupyterLab's shortcuts from acting on keys meant for the controls.
-  root.dataset.lmSuppressShortcuts = "true";
-  host.append(root);
+  keepKeys(root);
+  // It comes with the script, since marimo loses a widget's own style when the page is reloaded.
+  const style = element("style", { textContent: STYLE });
+  host.append(style, root);
 
   let [unread, read] = [null, null];
   let [stale, drawing, failure] = [false, false, null];
@@ -233,6 +234,7 @@ export function mountDashboard(host, { plotly, kernel }) {
       drill.stop();
       for (const { charts } of [drill, ...Object.values(panels)]) charts.forEach((c) => c.destroy());
       root.remove();
+      style.remove();
     },
   };
   return dashboard;

@@ -1,12 +1,12 @@
 // Selected or found rows: first from those in the frame, then from the kernel's answer.
 
 import { createAsker } from "./asker.js";
-import { described, matching } from "./choice.js";
+import { described, matching, typedChoice } from "./choice.js";
 import { box, element, setText } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { records } from "./frame.js";
 import { createRowDetail } from "./rowdetail.js";
-import { createRowList, ROW_COLUMNS } from "./rowlist.js";
+import { createRowList, ROW_COLUMNS, unknownRemark } from "./rowlist.js";
 
 const stepColumn = (title, key) => ({ title, value: (l) => l[key], text: (l) => whole(l[key]) });
 const CHOSEN_COLUMNS = [
@@ -39,7 +39,7 @@ function shortfall(kernel, askings) {
 /** `kernel`, if any, is described in link.js. */
 export function createDrill(change, kernel) {
   const search = element("input", { type: "search", maxLength: 200 });
-  search.setAttribute("aria-label", (search.placeholder = "Find a row by id or label"));
+  search.setAttribute("aria-label", (search.placeholder = "Find a row by id or label, or 100-200"));
   const [summary, waits, print] = ["rv-summary", "rv-print rv-waits", "rv-print"].map((n) => box(n));
   const onclick = () => change({ choice: null, row: null });
   const clear = element("button", { type: "button", className: "rv-link", onclick }, "Clear");
@@ -71,6 +71,7 @@ export function createDrill(change, kernel) {
       !all && !answer && choice.rank && `Only the ${ranked} hottest rows' ranks are at hand.`,
       choice.drift && answer && exact && "These are all the rows in the box, plotted or not.",
       sampledDrift && `${counted(answer.unmeasured, "more row")} with such lookups had no drift kept.`,
+      answer && unknownRemark(lines),
       choice.step &&
         "Only a row's first and last step are known, so some may have skipped these steps." +
           " Lookups are for the whole run.",
@@ -83,10 +84,10 @@ export function createDrill(change, kernel) {
     const { frame, table, choice, row } = state;
     search.oninput = () => {
       const text = search.value.trim();
-      change({ choice: (shownChoice = text ? { table: table.index, text } : null), row: null });
+      change({ choice: (shownChoice = text ? typedChoice(text, table) : null), row: null });
     };
     // A draw can lag behind typing, which it must not undo.
-    if (choice !== shownChoice && (!choice?.text || search !== search.getRootNode().activeElement)) {
+    if (choice !== shownChoice && !(choice && search === search.getRootNode().activeElement)) {
       search.value = choice?.text ?? "";
       shownChoice = choice;
     }

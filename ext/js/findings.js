@@ -8,13 +8,19 @@ const SEVERITY_NOUNS = { error: "error", warning: "warning", info: "suggestion" 
 const FOLDED_LINES = 3;
 
 function fillFinding({ firstChild: line, lastChild: mute }, { kind, severity, evidence, message }) {
-  Object.assign(mute, { kind, title: `Hide ${kind} findings here. For good: track(model, mute="${kind}")` });
+  Object.assign(mute, { kind, title: `Hide ${kind} findings here. For good: %recviz --mute ${kind}, or track(mute="${kind}")` });
   Object.assign(line, { evidence, disabled: !evidence, title: evidence ? "Show the evidence" : "" });
   line.dataset.severity = severity;
   setText(line.firstChild, SEVERITY_MARKS[severity]);
   if (line.message === message) return;
   line.message = message;
   line.lastChild.replaceChildren(...withCode(message));
+}
+
+/** It says how far it has looked, where that is not at every touched row. */
+function allClear({ tables }, status) {
+  const isSampled = tables.some(({ dim, sampled }) => dim && sampled);
+  return `✓ No warnings${isSampled ? " in the sampled rows" : ""}${status === "live" ? " so far" : ""}`;
 }
 
 export function createFindings(change) {
@@ -51,7 +57,7 @@ export function createFindings(change) {
     const parts = Object.entries(counts).map(([kind, n]) => counted(n, SEVERITY_NOUNS[kind]));
     if (hidden.length) parts.push(`${hidden.length} muted`);
     const isWell = !grave && !frame.troubled && status !== "stalled";
-    if (isWell && hidden.every(({ severity }) => severity === "info")) parts.unshift("✓ No warnings");
+    if (isWell && hidden.every(({ severity }) => severity === "info")) parts.unshift(allClear(frame, status));
     unmute.hidden = !hidden.length;
     if (unfolded && total > lines.length) parts.push("the rest are in run.findings()");
     setText(tally, parts.join(" · "));

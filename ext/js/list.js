@@ -5,6 +5,7 @@
 import { box, element, setText } from "./dom.js";
 import { about } from "./format.js";
 
+const SIDEWAYS = { ArrowLeft: -80, ArrowRight: 80 };
 const collator = new Intl.Collator("en", { numeric: true });
 
 function comparer(column) {
@@ -25,6 +26,9 @@ function fillCell(cell, column, item) {
   cell.title = column.tip?.(item) ?? (column.words ? cell.textContent : "");
   if (column.bar) cell.style.setProperty("--rv-share", finiteShare(column.bar(item)));
 }
+
+/** What stays the same about an item while its figures and its place change. */
+const identity = (item) => item.row ?? item.name ?? item.rank ?? JSON.stringify(item);
 
 const finiteShare = (share) => (Number.isFinite(share) ? Math.min(1, Math.max(0, share)) : 0);
 
@@ -51,6 +55,8 @@ export function createList(className, definitions, onPick) {
   let reversed = false;
   // The line or heading that Tab comes to.
   let stop = null;
+  let pressed = null;
+  node.tabIndex = -1;
   node.classList.toggle("rv-picks", Boolean(onPick));
 
   const headings = () => columns.filter(({ hidden }) => !hidden).map(({ header }) => header.firstChild);
@@ -65,7 +71,7 @@ export function createList(className, definitions, onPick) {
   node.onkeydown = (event) => {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     const [lines, tops] = [[...body.rows], headings()];
-    const [at, column] = [lines.indexOf(stop), tops.indexOf(stop)];
+    const [at, column] = [lines.indexOf(event.target), tops.indexOf(event.target)];
     const page = Math.floor(node.clientHeight / head.offsetHeight) - 1;
     const line = (index) => lines[Math.max(0, Math.min(index, lines.length - 1))];
     const targets = {
@@ -75,13 +81,13 @@ export function createList(className, definitions, onPick) {
       PageUp: line(at - page),
       Home: line(0),
       End: line(lines.length),
-      ...(at < 0 && { ArrowLeft: tops[column - 1] ?? stop, ArrowRight: tops[column + 1] ?? stop }),
+      ...(column >= 0 && { ArrowLeft: tops[column - 1] ?? stop, ArrowRight: tops[column + 1] ?? stop }),
     };
     if (targets[event.key]) targets[event.key].focus();
-    else if (at >= 0 && ["Enter", " "].includes(event.key)) stop.click();
+    else if (at >= 0 && ["Enter", " "].includes(event.key)) onPick?.(event.target.item);
+    else if (event.key in SIDEWAYS) node.scrollLeft += SIDEWAYS[event.key];
     else return;
     event.preventDefault();
-    event.stopPropagation();
   };
 
   for (const column of columns) {
@@ -98,8 +104,27 @@ export function createList(className, definitions, onPick) {
 
   function addLine() {
     const line = element("tr", { tabIndex: -1 }, ...columns.map(() => element("td")));
-    line.onclick = () => onPick?.(line.item);
+    // A frame may come between the press and the click.
+    line.onpointerdown = () => (pressed = line.item);
+    line.onclick = ({ detail }) => onPick?.(detail ? pressed : line.item);
     return body.appendChild(line);
+  }
+
+  /** The focus goes where its item has gone. If that has left the list, it is on no line. */
+  function follow(item) {
+    const line = [...body.rows].find((each) => identity(each.item) === identity(item));
+    if (line === stop) return;
+    if (!line) stopAt(body.firstChild ?? headings()[0]);
+    (line ?? node).focus({ preventScroll: true });
+    if (line) scrollTo(line);
+  }
+
+  /** Scrolls the list, and not the page. */
+  function scrollTo(line) {
+    if (!line) return;
+    const least = line.offsetTop + line.offsetHeight - node.clientHeight;
+    const most = line.offsetTop - head.offsetHeight;
+    node.scrollTop = Math.min(most, Math.max(least, node.scrollTop));
   }
 
   function fill() {
@@ -112,6 +137,7 @@ export function createList(className, definitions, onPick) {
       column.header.setAttribute("aria-sort", column === sorted ? order : "none");
     }
     const focused = hasFocus();
+    const held = node.getRootNode().activeElement === stop && stop?.item;
     while (body.rows.length > lines.length) body.lastChild.remove();
     lines.forEach((item, index) => {
       const line = body.rows[index] ?? addLine();
@@ -120,7 +146,8 @@ export function createList(className, definitions, onPick) {
       columns.forEach((column, at) => fillCell(line.cells[at], column, item));
     });
     if (!focused) stopAt(body.querySelector(".rv-chosen") ?? body.firstChild ?? headings()[0]);
-    else if (!hasFocus()) (body.lastChild ?? headings()[0]).focus({ preventScroll: true });
+    else if (held) follow(held);
+    else if (!hasFocus()) node.focus({ preventScroll: true });
   }
 
   return {
@@ -129,13 +156,6 @@ export function createList(className, definitions, onPick) {
       [items, isChosen] = [newItems, chosen];
       fill();
     },
-    /** Scrolls the list, and not the page, to the chosen line. */
-    reveal() {
-      const line = body.querySelector(".rv-chosen");
-      if (!line) return;
-      const least = line.offsetTop + line.offsetHeight - node.clientHeight;
-      const most = line.offsetTop - head.offsetHeight;
-      node.scrollTop = Math.min(most, Math.max(least, node.scrollTop));
-    },
+    reveal: () => scrollTo(body.querySelector(".rv-chosen")),
   };
 }

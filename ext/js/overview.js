@@ -1,7 +1,7 @@
 // The overview: a line per table, which also chooses the table that the panels show.
 
 import { folded } from "./choice.js";
-import { box, element } from "./dom.js";
+import { box, element, setText } from "./dom.js";
 import { about, measure, percent, whole } from "./format.js";
 import { createList } from "./list.js";
 
@@ -85,6 +85,7 @@ export function createOverview(change) {
   const filter = element("input", { type: "search", placeholder: "Filter tables", hidden: true });
   filter.setAttribute("aria-label", "Filter tables");
   filter.oninput = () => change({});
+  const none = box("rv-none");
   let revealed = null;
 
   function draw({ frame, table }) {
@@ -92,9 +93,11 @@ export function createOverview(change) {
     const tables = frame.tables.filter(({ fullName }) => folded(fullName).includes(wanted));
     filter.hidden = frame.tables.length < FILTER_FROM;
     list.show(tables, ({ index }) => index === table.index);
+    none.hidden = tables.length > 0;
+    setText(none, `No table has “${filter.value.trim()}” in its name.`);
     if (revealed !== table.index) list.reveal();
     revealed = table.index;
   }
 
-  return { node: box("", list.node), filter, draw };
+  return { node: box("", list.node, none), filter, draw };
 }

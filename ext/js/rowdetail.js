@@ -4,7 +4,7 @@ import { createChart } from "./chart.js";
 import { box, element, section, setText } from "./dom.js";
 import { counted, finite, measure, whole } from "./format.js";
 import { records } from "./frame.js";
-import { createRowList, ROW_COLUMNS } from "./rowlist.js";
+import { createRowList, ROW_COLUMNS, unknownRemark } from "./rowlist.js";
 
 const COSINE_COLUMN = {
   title: "Cosine",
@@ -12,7 +12,7 @@ const COSINE_COLUMN = {
   text: (line) => finite(line.similarity)?.toFixed(2) ?? "–",
 };
 const UNFOLLOWED =
-  "History is kept for the 20 hottest rows, and for those named in track(model, watch=…).";
+  "History is kept for the 20 hottest rows, and for those that you name with --watch after %recviz, or watch= in track.";
 
 function facts(line) {
   if (line?.lookups == null) return "";
@@ -40,8 +40,8 @@ export function createRowDetail(change) {
   const onclick = () => change({ row: null });
   const close = element("button", { type: "button", className: "rv-link", onclick }, "Close");
   const parts = box("rv-trio", ...over.map(({ node }) => node), near.node);
-  const unfollowed = box("rv-print", UNFOLLOWED);
-  const node = box("rv-row", box("rv-search", title, summary, close), unfollowed, parts);
+  const [unknown, unfollowed] = [box("rv-print rv-unknown"), box("rv-print", UNFOLLOWED)];
+  const node = box("rv-row", box("rv-search", title, summary, close), unknown, unfollowed, parts);
 
   /** `line` is what the browser knows of the row, and `answer` what the kernel said, if it has. */
   async function draw({ Plotly, frame, table, row }, line, answer) {
@@ -50,12 +50,15 @@ export function createRowDetail(change) {
     setText(title, name ? `Row ${row}: ${name}` : `Row ${row}`);
     const behind = answer && answer.steps !== frame.steps;
     setText(summary, facts(line) + (behind ? ` As of step ${whole(answer.steps - 1)}.` : ""));
+    setText(unknown, answer?.done ? unknownRemark([line]) : "");
+    unknown.hidden = !unknown.textContent;
     const waiting = frame.offline ? "There is no model here to compare rows in." : "Waiting…";
     const neighbours = answer?.neighbours ?? waiting;
     list.node.hidden = typeof neighbours === "string";
     absent.hidden = !list.node.hidden;
     if (list.node.hidden) setText(absent, neighbours);
     else list.show(records(neighbours));
+    near.remark(!list.node.hidden && `Among the ${table.exact ? "" : "sampled "}rows that have been looked up.`);
     const known = table.detail?.histories?.[row];
     const points = answer ? records(answer.history) : untilNow(known, line, (table.detail ?? frame).steps - 1);
     unfollowed.hidden = points.length > 1;

@@ -10,6 +10,16 @@ export const lateRemark = (lines) =>
   lines.some((line) => (line.countFrom ?? line.driftFrom) != null) &&
   "* Measured from when the row turned heavy. Click it for the step.";
 
+/** Why some of these rows' figures are missing, if any are. */
+export function unknownRemark(lines) {
+  const mend = "More memory would keep more rows.";
+  if (lines.some((line) => line.lookups == null)) {
+    return `A row outside the sample has no figures, though it may have been looked up. ${mend}`;
+  }
+  if (!lines.some((line) => line.lookups && line.drift === null)) return "";
+  return `A row has no drift if its first value was not kept, or its weights cannot be read now. ${mend}`;
+}
+
 export const ROW_COLUMNS = [
   { title: "Row", value: (line) => line.row, text: (line) => String(line.row) },
   {

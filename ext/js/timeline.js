@@ -24,9 +24,8 @@ export function createTimelinePanel(change) {
     if (picker.value !== own.name) picker.value = own.name;
     const remarks = [
       `A window is ${counted(own.x[1], "step")}. A change in the first few may get no warning.`,
-      "Divergence is the share of its lookups that surely went to other rows than before.",
-      own.evaluated && "It leaves out evaluation.",
-      own.charts.shares[0].meta[0] && "≈ That and the shares of lookups come from a sample.",
+      `The first chart is a low estimate${own.evaluated ? ", and leaves out evaluation" : ""}.`,
+      own.charts.shares[0].meta[0] && "≈ The first two come from a sample.",
     ];
     setText(print, remarks.filter(Boolean).join(" "));
     for (const [at, name] of names.entries()) {

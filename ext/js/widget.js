@@ -30,7 +30,8 @@ function comeIntoView(el) {
   const cell = el.closest(".jp-Cell");
   const notebook = cell?.closest(".jp-Notebook.jp-mod-commandMode");
   const last = notebook && [...notebook.querySelectorAll(".jp-Cell")].at(-1);
-  const running = cell?.querySelector(".jp-InputPrompt")?.textContent.includes("*");
+  const prompts = notebook ? [...notebook.querySelectorAll(".jp-InputPrompt")] : [];
+  const running = prompts.some(({ textContent }) => textContent.includes("*"));
   if (running && last?.matches(".jp-mod-active")) el.scrollIntoView({ block: "start" });
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -64,6 +65,15 @@ class FeatureTimeline:
     def shifts(self) -> list[Shift]:
         earlier = [each for each in self._table.earlier_shifts if each.feature == self.name]
         return shifts(self.name, self.traffic, earlier)
+
+    def since(self, steps: Iterable[int]) -> np.ndarray:
+        """From each of these steps on, the divergence from before it, which a shift reports."""
+        traffic = self.traffic
+        divergence = np.full(len(traffic.edges) - 1, np.nan)
+        for step in sorted(steps):
+            start = max(int(np.searchsorted(traffic.edges, step, side="right")) - 1, 1)
+            divergence[start:] = np.fmax(*traffic.cells.from_before(start))[start:]
+        return divergence.repeat(self._merged)[: len(self.edges) - 1]
 
     @cached_property
     def measures(self) -> dict[str, np.ndarray]:

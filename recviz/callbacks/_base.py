@@ -68,7 +68,7 @@ class Tracking:
         if self.tracker is not None and not self._shows and not world()[0]:
             from recviz.analysis._findings import shown
 
-            found = shown(self.tracker._live.summary_now())
+            found = shown(self.tracker._live.snapshot())
             for finding in [each for each in found if each.severity != "info"][:_MOST_SAID]:
                 warn(f"recviz: {printable(clipped(finding.message, 600))}")
 

@@ -328,13 +328,13 @@ class Capture:
 
         return arrive
 
-    def choose(self, tables: Iterable[Any]) -> dict[Table, RowsToRead]:
+    def choose(self, tables: Iterable[Any], search: int = 0) -> dict[Table, RowsToRead]:
         """On the owner's thread: which rows to read of these TrackedTables."""
         steps, chosen = self.owner.steps, {}
         for tracked in tables:
             by_source = (steps.learned[source] for source in self.setup.sources[tracked.table])
             trained = steps.updates if tracked.table.read_directly else max(by_source, default=0)
-            chosen[tracked.table] = tracked.choose(trained, steps.accumulation)
+            chosen[tracked.table] = tracked.choose(trained, steps.accumulation, search)
         return chosen
 
     def read(self, chosen: dict[Table, RowsToRead]) -> tuple[dict[Table, RowsRead], Transfer]:

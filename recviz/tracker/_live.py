@@ -31,6 +31,8 @@ from recviz.tracker._owner import Closed, DeviceStuck
 from recviz.tracker._table import Distances, RowsRead, TrackedTable
 
 _Result = TypeVar("_Result")
+# Weights that a summary reads beside its samples, so that every touched row has its turn.
+_SEARCHED = 1 << 20
 _DETACHED = "This tracker is detached. Call recviz.track(model) to start again."
 
 
@@ -59,14 +61,17 @@ class _Moment:
         return self.owner.ask(lambda counts: question(self._copy or counts), after, nbytes)
 
     def summary(
-        self, tables: Collection[int] | None, then: Callable[[Summary, ModelCounts], _Result]
+        self,
+        tables: Collection[int] | None,
+        then: Callable[[Summary, ModelCounts], _Result],
+        search: int = _SEARCHED,
     ) -> Future[_Result]:
         """`then` runs on the owner's thread, with the counts as the summary has them."""
         capture = self.capture
 
         def choose(counts: ModelCounts) -> Any:
-            every = counts.tables
-            return capture.choose(every if tables is None else [every[at] for at in tables])
+            chosen = counts.tables if tables is None else [counts.tables[at] for at in tables]
+            return capture.choose(chosen, search // max(len(chosen), 1))
 
         def summarise(counts: ModelCounts) -> _Result:
             in_passing = not self._is_at_rest
@@ -107,14 +112,6 @@ class _Moment:
 
         return self.ask(finish, Transfer())
 
-    def measured(self, table: Table, stats: RowStats) -> tuple[RowStats, bool]:
-        turns = self.measure(table, stats)
-        try:
-            while True:
-                next(turns)
-        except StopIteration as end:
-            return end.value.result()  # type: ignore[no-any-return]
-
     def named(self, table: Table, stats: RowStats) -> RowStats:
         transfer = self.capture.new_transfer()
         raw_ids = self.capture.raw_ids(table, stats.row - table.first_row, transfer)
@@ -124,17 +121,18 @@ class _Moment:
 
     def whole_table(
         self, tracked: TrackedTable, summary: TableSummary, stats: RowStats
-    ) -> TableSummary:
+    ) -> Generator[None, None, TableSummary]:
         table = tracked.table
-        stats, began_broken = self.measured(table, self.named(table, stats))
+        stats, began_broken = (yield from self.measure(table, self.named(table, stats))).result()
         whole = self.ask(lambda _: tracked.with_all_rows(summary, stats, began_broken)).result()
         if not (whole.has_ids or whole.moved_unseen):
-            checked, _ = self.measured(table, self.ask(lambda _: tracked.to_check()).result())
+            spaced = self.ask(lambda _: tracked.to_check()).result()
+            checked, _ = (yield from self.measure(table, spaced)).result()
             whole = replace(whole, moved_unseen=bool((checked.drift > 0).any()))
         if table.stored_rows is None or self.capture.setup.ranks == 1:
             return whole
         others = self.ask(lambda _: tracked.for_other_ranks(stats)).result()
-        others, _ = self.measured(table, others)
+        others, _ = (yield from self.measure(table, others)).result()
         return replace(whole, row_stats=RowStats.merged([whole.row_stats, others]))
 
 
@@ -148,18 +146,26 @@ def _without_weights(counts: ModelCounts, tracked: TrackedTable) -> TableSummary
     return replace(tracked.summary(unread, counts.steps), row_stats=tracked.counts.all_stats())
 
 
-def _part(capture: Capture) -> Summary:
+def _part_in_turns(capture: Capture) -> Generator[None, None, Summary]:
     """This rank's part of the run, up to date, with the drift of every row."""
     try:
         moment = _Moment(capture, is_at_rest=True)
-        summary, every = moment.summary(None, _all_stats).result()
-        pairs = zip(summary.tables, every, strict=True)
-        return summary.with_tables(  # type: ignore[no-any-return]
-            moment.whole_table(tracked, table, stats) for table, (tracked, stats) in pairs
-        )
+        (summary, every), whole = moment.summary(None, _all_stats, search=0).result(), []
+        for table, (tracked, stats) in zip(summary.tables, every, strict=True):
+            whole.append((yield from moment.whole_table(tracked, table, stats)))
+        return summary.with_tables(whole)
     except DeviceStuck as error:
         note = Note("not_counted", f"{error} The latest lookups and drift are left out.")
         return capture.owner.ask(partial(_counts_alone, capture, note)).result()
+
+
+def _part(capture: Capture) -> Summary:
+    turns = _part_in_turns(capture)
+    try:
+        while True:
+            next(turns)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 def _counts_alone(capture: Capture, lacks: Note | None, counts: ModelCounts) -> Summary:
@@ -295,23 +301,23 @@ class LiveRun:
     def snapshot(self) -> Summary:
         return self._for_users(self.part())
 
-    def summary(
-        self, tables: Collection[int] | None = None, for_user: bool = False
-    ) -> Future[Summary]:
-        """With the summaries of `tables`, or of all, from a bounded set of their rows."""
+    def snapshot_in_a_pause(self) -> Future[Summary]:
+        """Drop it if one `poll` does not finish it: training has gone on."""
+
+        def work(capture: Capture, _: bool) -> Generator[None, None, Summary]:
+            return self._for_users((yield from _part_in_turns(capture)))
+
+        return self._job(work, self.snapshot)
+
+    def summary(self, tables: Collection[int]) -> Future[Summary]:
+        """With the summaries of `tables`, from a bounded set of their rows."""
 
         def work(capture: Capture, is_at_rest: bool) -> Any:
             return _Moment(capture, is_at_rest).summary(
                 tables, lambda part, _: self._for_users(part)
             )
 
-        return self._job(work, self.snapshot, for_user=for_user)
-
-    def summary_now(self) -> Summary:
-        try:
-            return _despite_resets(lambda: self.summary(for_user=True).result())
-        except DeviceStuck:
-            return self.snapshot()
+        return self._job(work, self.snapshot)
 
     def _ask(
         self, question: Callable[[Capture, ModelCounts], _Result], otherwise: Callable[[], _Result]

@@ -35,7 +35,7 @@ from recviz.count._records import (
     drift_point,
 )
 from recviz.count._rows import PairCounts
-from recviz.count._samplers import LEAST_HEAVY, distinct, in_sample
+from recviz.count._samplers import LEAST_HEAVY, distinct, in_sample, least
 from recviz.count._summary import Field, ShardLoad, TableSummary, TableTotals, WeightChecks
 from recviz.model import Table
 from recviz.model._remapping import LearnedRemapping
@@ -46,6 +46,8 @@ from recviz.tracker._plan import TablePlan
 
 # How many rows a snapshot compares, of a table that has had no id.
 _CHECKED_ROWS = 1 << 16
+# How many of the rows that have moved most, or are not finite, a search keeps in sight.
+_SUSPECTS = 50
 
 
 class RowsToRead(NamedTuple):
@@ -58,6 +60,8 @@ class RowsToRead(NamedTuple):
     # As in a Measurement.
     trained_steps: int
     accumulation: int
+    # Whether they include the next of all touched rows, in turn.
+    is_search: bool
 
 
 class RowsRead(NamedTuple):
@@ -111,19 +115,31 @@ class TrackedTable:
         self._spaced = np.arange(spaced) * (table.held - 1) // max(spaced - 1, 1)
         local = np.array([] if padding is None else [padding - table.first_row], np.int64)
         self._padding = local[table.stores(local)]
+        # Where the search goes on, and what it has found. No snapshot or checkpoint uses these,
+        # since they depend on who watches.
+        self._searched, self._suspects = 0, local[:0]
 
     @property
     def _drift_level(self) -> int:
         return int(max(self.counts.store.level, self.initial.level))
 
-    def choose(self, trained_steps: int = 0, accumulation: int = 1) -> RowsToRead:
+    def _next_to_search(self, values: int) -> np.ndarray:
+        touched = self.counts.store.records["row"]
+        rows = min(max(values // max(self.table.dim, 1), 1), len(touched))
+        start, self._searched = self._searched, (self._searched + rows) % max(len(touched), 1)
+        return touched[np.arange(start, start + rows) % max(len(touched), 1)].astype(np.int64)
+
+    def choose(self, trained_steps: int = 0, accumulation: int = 1, search: int = 0) -> RowsToRead:
+        """With further rows of up to `search` values."""
         counts, heavy = self.counts, self.counts.hottest(self._plan.heavy_rows)
         named = [counts.row_sample.items, heavy, counts.plan.watched, self._spaced, self._padding]
         if counts.row_sample.level and not self._movement.has_moved:
             # A few rows may be learning all the same, and lookups find them sooner than rows do.
             named.append(counts.lookup_sample.items[-counts.row_sample.most // 2 :, 1])
+        if is_search := bool(search and counts.row_sample.level and self.has_drift):
+            named += [self._suspects, self._next_to_search(search)]
         rows = distinct(np.concatenate(named))
-        return RowsToRead(rows, heavy, self.has_drift, trained_steps, accumulation)
+        return RowsToRead(rows, heavy, self.has_drift, trained_steps, accumulation, is_search)
 
     @property
     def has_drift(self) -> bool:
@@ -302,6 +318,9 @@ class TrackedTable:
         # Rows that were read to see if they move without lookups would only be noise.
         listed = in_sample(rows, every.level)
         listed[np.searchsorted(rows, heavy)] = listed[followed] = True
+        if read.choice.is_search and now:
+            worst = least(np.nan_to_num(-every.drift, nan=-np.inf), _SUSPECTS)
+            listed[worst], self._suspects = True, rows[worst]
         listed &= every.lookups > 0
         stats = every[listed]
         estimated = estimates(totals, stats, popularity_of_groups(counts.reached), counts.untrained)

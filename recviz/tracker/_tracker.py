@@ -248,7 +248,7 @@ class Tracker:
         with _importing:
             from recviz.analysis._text import as_text
         kind = "Tracker" if self._attached else "Tracker (detached)"
-        return as_text(kind, self._live.summary_now())
+        return as_text(kind, self._live.snapshot())
 
     def _ipython_display_(self) -> None:
         self.show()

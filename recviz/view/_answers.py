@@ -20,7 +20,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recviz._names import clipped
+from recviz._names import VARIANT_LETTERS, clipped
 from recviz._threads import Future
 from recviz.analysis import _frames
 from recviz.count._estimates import weights_of
@@ -63,7 +63,7 @@ def _folded(texts: list[str | None]) -> pa.Array:
     """Without case, accents or variant forms."""
     lower = pc.utf8_lower(pc.utf8_normalize(pa.array(texts, pa.string()), "NFKD"))
     plain = pc.utf8_normalize(pc.replace_substring_regex(lower, "[\u0300-\u036f]", ""), "NFC")
-    for variant, usual in {"ß": "ss", "ς": "σ", "ı": "i"}.items():
+    for variant, usual in VARIANT_LETTERS.items():
         plain = pc.replace_substring(plain, variant, usual)
     return plain
 

@@ -337,7 +337,11 @@ CHARTS: dict[str, Chart] = {
 _GREY, _TICKS = "#8a949f", 3
 # Each chart's title, the format of its values, and its traces' columns with their names.
 TIMELINE = {
-    "divergence": ("Divergence from the earlier windows", ".1%", {"divergence": "divergence"}),
+    "divergence": (
+        "Lookups that went to other rows",
+        ".1%",
+        {"divergence": "than earlier", "since_shift": "than before the shift"},
+    ),
     "shares": (
         "Share of lookups",
         ".1%",
@@ -379,7 +383,8 @@ def _layout(x_title: str, **y_axis: Any) -> dict[str, Any]:
 
 
 def _timeline_chart(digits: str, names: Sequence[str]) -> Chart:
-    traces = [_line(*name, digits, shape="hv") for name in zip(names, (BLUE, GREEN), strict=False)]
+    colours = BLUE, RED if "shift" in names[-1] else GREEN
+    traces = [_line(*name, digits, shape="hv") for name in zip(names, colours, strict=False)]
     scale = (
         {"range": [-0.02, 1.02], "tickformat": ".0%"} if "%" in digits else {"rangemode": "tozero"}
     )
@@ -414,15 +419,19 @@ def _decades(traces: Sequence[dict[str, Any]]) -> float:
     return float(np.log10(max(values) / min(values))) if values else 0
 
 
-def timeline_data(timeline: FeatureTimeline, complete: bool) -> dict[str, list[dict[str, Any]]]:
+def timeline_data(
+    timeline: FeatureTimeline, complete: bool, shifts: Sequence[int]
+) -> dict[str, list[dict[str, Any]]]:
     """For each chart its traces, whose x is the timeline's `edges`: the last value comes twice."""
     columns = {**timeline.measures, "rate": timeline.sums["lookups"] / np.diff(timeline.edges)}
+    columns["since_shift"] = timeline.since(shifts)
     sampled = ("divergence", "shares") if timeline.is_sampled or not complete else ()
     return {
         name: [
             {
                 "y": _values(np.append(columns[key], columns[key][-1])),
                 "meta": ["≈" * (name in sampled)],
+                "visible": key != "since_shift" or bool(shifts),
             }
             for key in keys
         ]

@@ -119,6 +119,7 @@ def overview(
                 "lookups": table.lookups,
                 "outOfRange": table.out_of_range,
                 "exact": table.is_exact,
+                "sampled": bool(table.sample_level),
                 "complete": table.complete,
                 **figures.get(table.name, {}),
             }
@@ -144,8 +145,8 @@ _VIEWS: dict[str, dict[str, str]] = {
         )
     },
     **{kind: {"tab": "health"} for kind in ("exploding", "vanishing", "collapse", "unused_dims")},
-    **{kind: {"tab": "timeline"} for kind in ("shift", "feature_differs")},
-    **{kind: {"tab": "strides"} for kind in ("out_of_range", "empty_feature", "duplication")},
+    **{kind: {"tab": "timeline"} for kind in ("shift", "feature_differs", "empty_feature")},
+    **{kind: {"tab": "strides"} for kind in ("out_of_range", "duplication")},
     **{kind: {"tab": "ranks"} for kind in ("imbalance", "replicas_differ")},
     "collision_overflow": {"order": "popularity"},
     "unused_rows": {"order": "row"},
@@ -163,6 +164,8 @@ def evidence(
     """`fields` are its table's `field_ranges`, and `feature` is named as on the page."""
     choice: dict[str, Any] = {"only": _ONLY[finding.kind]} if finding.kind in _ONLY else {}
     view = {"tab": "access", **_VIEWS.get(finding.kind, {})}
+    if finding.kind == "exploding" and finding.row is not None:  # A few rows are at fault.
+        view = _VIEWS["non_finite"].copy()
     if finding.field in fields:
         choice["row"], view["order"] = fields[finding.field], "field"
     # Rows that are not finite are many, and their list says more than the first one's detail.

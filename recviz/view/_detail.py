@@ -239,12 +239,13 @@ def _timelines(
     every = sorted(
         timelines(table), key=lambda timeline: all(f.feature != timeline.name for f in shifts)
     )
+    steps = {t.name: [f.step or 0 for f in shifts if f.feature == t.name] for t in every}
     return [
         {
             "name": name_text(_frames.short_feature(timeline.name, short)),
             "x": timeline.edges.tolist(),
-            "charts": timeline_data(timeline, table.is_exact),
-            "shifts": [finding.step for finding in shifts if finding.feature == timeline.name],
+            "charts": timeline_data(timeline, table.is_exact, steps[timeline.name]),
+            "shifts": steps[timeline.name],
             "evaluated": bool(0 < timeline.eval_lookups.sum() < timeline.sums["lookups"].sum()),
         }
         for timeline in every[:_TIMELINES]

@@ -4,36 +4,54 @@ from __future__ import annotations
 
 import io
 import re
+from contextlib import suppress
 from functools import cache
-from unicodedata import combining, normalize
+from typing import Any
+from unicodedata import bidirectional, category, normalize
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, features
 
 WIDTH = 940
 INK, FAINT, RULE, BLANK = "#1f2933", "#66707c", "#ccd2d9", "#f1f3f5"
 # Device pixels per CSS pixel, for sharp text on dense screens. Positions are in CSS pixels.
 SCALE = 2
-_PUNCTUATION = str.maketrans("‘’“”–—×≈", "''\"\"--x~")
+_PUNCTUATION = str.maketrans({**dict(zip("‘’“”–—×≈", "''\"\"--x~", strict=True)), "…": "..."})
+# Pillow's own font has ASCII alone. It finds these by name on Linux, macOS or Windows.
+_WIDER_FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc")
 
 
 @cache
-def _font(size: float) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
-    return ImageFont.load_default(round(11 * size * SCALE))
+def _fonts(size: float) -> list[Any]:
+    fonts = [ImageFont.load_default(round(11 * size * SCALE))]
+    for name in _WIDER_FONTS:
+        with suppress(OSError):
+            fonts.append(ImageFont.truetype(name, round(10 * size * SCALE)))
+    return fonts
 
 
-def _drawable(text: str) -> str:
-    """Pillow's own font has ASCII letters alone, so accents go, and other scripts are left out."""
-    bare = "".join(c for c in normalize("NFKD", " ".join(text.splitlines())) if not combining(c))
-    return re.sub(r"[^ -~]+( +[^ -~]+)*", "...", bare.translate(_PUNCTUATION))
+@cache
+def _has(font: Any, letter: str) -> bool:
+    """Scripts that join or run leftwards come out wrong without Pillow's layout engine."""
+    needs_layout = bidirectional(letter) in ("R", "AL") or category(letter).startswith("M")
+    if needs_layout and not features.check("raqm"):
+        return False
+    return letter == " " or bytes(font.getmask(letter)) != bytes(font.getmask("\uffff"))
+
+
+def _plain(text: str) -> str:
+    return normalize("NFKC", " ".join(text.splitlines()).translate(_PUNCTUATION))
+
+
+def _font_for(text: str, size: float = 1) -> Any:
+    letters = {letter for letter in _plain(text) if not " " <= letter <= "~"}
+    fonts = _fonts(size)[bool(letters) :]
+    return next((font for font in fonts if all(_has(font, letter) for letter in letters)), None)
 
 
 def drawable_name(text: str | None, instead: str) -> str:
-    """`text` if all of it can be drawn. Otherwise `instead`, with whatever is left to read."""
-    rest = _drawable(text or "")
-    if text and "..." not in rest.removesuffix("..." if text.endswith("…") else ""):
-        return rest
-    return f"{instead} {rest}" if re.search(r"\w", rest) else instead
+    """`text` if some font has all of it."""
+    return text if text and _font_for(text) else instead
 
 
 def draw_text(
@@ -47,7 +65,9 @@ def draw_text(
 ) -> None:
     """`align` is "l", "m" or "r"."""
     draw, place = ImageDraw.Draw(image), (x * SCALE, (y - 2) * SCALE)
-    draw.text(place, _drawable(text), colour, _font(size), anchor=f"{align}a")
+    if not _font_for(text := _plain(text)):
+        text = re.sub(r"(\w*[^ -~]\w* ?)+", "[...]", text)
+    draw.text(place, text, colour, _font_for(text, size), anchor=f"{align}a")
 
 
 def fill(

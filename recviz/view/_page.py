@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from recviz._names import clipped, moment
+from recviz._names import VARIANT_LETTERS, clipped, moment
 from recviz._storage import Place, write_whole
 from recviz.count._summary import Summary
 from recviz.view._charts import EVERY_CHART, HEALTH, TIMELINE
@@ -25,7 +25,7 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 @cache
 def script(entry: str) -> str:
-    """`ext/js/<entry>` and all that it imports as one ES module, with `CHARTS` and `TITLES`.
+    """`ext/js/<entry>` and all that it imports as one ES module, with what Python defines.
 
     The files are only joined, so their top-level names must differ.
     """
@@ -40,12 +40,9 @@ def script(entry: str) -> str:
 
     add(entry)
     titles = {"timeline": {name: chart[0] for name, chart in TIMELINE.items()}, "health": HEALTH}
-    given = f"const [CHARTS, TITLES] = {json.dumps([EVERY_CHART, titles])};"
-    return "\n".join([given, *sources.values()])
-
-
-def style() -> str:
-    return files("recviz._ext").joinpath("dashboard.css").read_text("utf-8")
+    style = files("recviz._ext").joinpath("dashboard.css").read_text("utf-8")
+    given = json.dumps([EVERY_CHART, titles, VARIANT_LETTERS, style])
+    return "\n".join([f"const [CHARTS, TITLES, LETTERS, STYLE] = {given};", *sources.values()])
 
 
 @cache
@@ -75,8 +72,7 @@ main > h1 small {{ margin-left: 8px; font-size: 13px; font-weight: 400; opacity:
 {scripts}</html>
 """
 # Users' text is inside the frame, as base64.
-_DASHBOARD = """<style>{style}</style>
-<script type="text/plain" id="plotly">{plotly}</script>
+_DASHBOARD = """<script type="text/plain" id="plotly">{plotly}</script>
 <script type="text/plain" id="frame">{frame}</script>
 <script type="module">{script}</script>
 """
@@ -91,7 +87,7 @@ def _page(title: str, date: str, content: str = "", scripts: str = "") -> bytes:
 
 def _dashboard(frame: bytes, title: str, date: str) -> bytes:
     plotly, data = (b64encode(each).decode() for each in (gzipped_plotly(), frame))
-    scripts = _DASHBOARD.format(style=style(), plotly=plotly, frame=data, script=script("page.js"))
+    scripts = _DASHBOARD.format(plotly=plotly, frame=data, script=script("page.js"))
     return _page(title, date, scripts=scripts)
 
 

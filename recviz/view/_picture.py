@@ -28,8 +28,8 @@ from recviz.view._drawing import (
 )
 
 _STATIC = (
-    "A static picture; the run may have gone on since. The live dashboard needs the kernel, "
-    "and after a page reload returns when the running cell ends."
+    "A static picture. For the live dashboard, run its cell again, or if a cell is still running, "
+    "wait for it to end."
 )
 _MOST_TABLES, _MOST_FEATURES, _MOST_NOTES, _MOST_FINDINGS, _MOST_LINES = 4, 8, 3, 4, 30
 _LINE, _TABLE_HEIGHT, _PLOT_WIDTH, _PLOT_HEIGHT = 15, 172, 176, 112

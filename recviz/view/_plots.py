@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import plotly.graph_objects as go
+import plotly.io as pio
 from plotly.subplots import make_subplots
 
 from recviz._names import listing, short_names
@@ -44,10 +45,10 @@ def _six(charts: Mapping[str, Sequence[dict[str, Any]]], titles: Iterable[str]) 
     return figure.update_annotations(font_size=13).update_layout(height=600, hovermode="x unified")
 
 
-def timeline_figure(timeline: FeatureTimeline, complete: bool, shifts: Iterable[int]) -> go.Figure:
+def timeline_figure(timeline: FeatureTimeline, complete: bool, shifts: Sequence[int]) -> go.Figure:
     charts = {
         name: [{**trace, "x": timeline.edges} for trace in traces]
-        for name, traces in timeline_data(timeline, complete).items()
+        for name, traces in timeline_data(timeline, complete, shifts).items()
     }
     figure = _six(charts, (title for title, *_ in TIMELINE.values()))
     for step in shifts:
@@ -104,12 +105,25 @@ _GRIDS = {
 _BANDS, _COLUMNS = 128, 128
 _BUBBLES = 64
 _CACHE_SIZES = 200
+_HEIGHT = 450
+
+
+class Figure(go.Figure):
+    """plotly's own output needs JupyterLab's extension, and so an exported notebook drops it."""
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        if pio.renderers.default != "plotly_mimetype":
+            return super()._ipython_display_()  # type: ignore[no-any-return]
+        page = self.to_html(full_html=False, include_plotlyjs="cdn", default_height=_HEIGHT)
+        display(self._repr_mimebundle_() | {"text/html": page}, raw=True)
 
 
 def titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
     remark = " ".join(filter(None, remarks))
     text = plain(title) + (f"<br><sup>{remark}</sup>" if remark else "")
-    return figure.update_layout(title_text=text)
+    return Figure(figure).update_layout(title_text=text)
 
 
 class Plots:
@@ -241,7 +255,7 @@ class Plots:
             raise ValueError(f"Say which feature to draw: {listing(names.values())}.")
         table, timeline = found[meant[0]]
         figure = timeline_figure(
-            timeline, table.is_exact, (shift.step for shift in timeline.shifts())
+            timeline, table.is_exact, [shift.step for shift in timeline.shifts()]
         )
         return titled(
             figure.update_xaxes(time_axis(self._summary.calendar)),

@@ -147,7 +147,9 @@ class TrackerSource(RunSource):
         return max(_TICK - cost, min(cost, _TICK / 2))
 
     def summary(self, tables: Collection[int] | None, for_user: bool = False) -> Future[Summary]:
-        return Future.of(self._live.summary_now()) if for_user else self._live.summary(tables)
+        if tables is not None:
+            return self._live.summary(tables)
+        return Future.of(self._live.snapshot()) if for_user else self._live.snapshot_in_a_pause()
 
     def totals(self) -> Summary:
         return self._live.totals()

@@ -66,7 +66,6 @@ class DashboardWidget(_Widget):
     """
 
     _esm = _page.script("widget.js")
-    _css = _page.style()
 
     library = traitlets.Unicode().tag(sync=True)
     # What a page calls this widget by, when it speaks while a cell runs.

@@ -39,11 +39,18 @@ def _exploding(subject: Subject, reach: float) -> Finding:
     grown = next(point.step for point in table.drift if point.max >= _GROWN * _scale(table))
     largest = max(table.health.last(ALL).get("norm_max", 0), reach)
     began = f", from at most about {start:.2g}" if len(table.vectors.row) else ""
-    fact = (
-        f"Rows of {subject.name} have grown to a norm of {largest:.2g}{began}. That was under way "
-        f"by step {grown:,}."
-    )
-    return subject.finding("exploding", WARNING, largest, fact, _CALM)._replace(step=grown)
+    stats = table.row_stats
+    worst = int(stats.row[stats.drift.argmax()]) if len(stats) else None
+    vast = int(np.count_nonzero(stats.drift >= _EXPLODED * _scale(table)))
+    are_few = vast > 0 and table.drift[-1].p90 < _GROWN * _scale(table)
+    which = f"Rows of {subject.name} have"
+    if worst is not None and are_few and vast == 1:
+        which = f"Row {subject.row(worst)} of {subject.name} has"
+    elif worst is not None and vast:
+        which = f"Rows of {subject.name}, most of all {subject.row(worst)}, have"
+    fact = f"{which} grown to a norm of {largest:.2g}{began}. That was under way by step {grown:,}."
+    finding = subject.finding("exploding", WARNING, largest, fact, _CALM)
+    return finding._replace(step=grown, row=worst if are_few else None)
 
 
 def _spread(table: TableSummary) -> tuple[float, float]:
