@@ -1,4 +1,4 @@
-# docs/install.md describes the targets and these settings.
+# docs/internals.md describes the targets and these settings.
 PYTHON ?= python3
 FBGEMM ?= auto
 TORCH_INDEX ?=
@@ -22,7 +22,7 @@ ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
 endif
 
-.PHONY: setup lab test test-latest test-oldest bench false-alarms gpu lint unit notebooks oldest browser execute-notebooks pins
+.PHONY: setup lab test test-latest test-oldest bench false-alarms gpu lint docs pictures unit notebooks oldest browser execute-notebooks pins
 
 setup: $(STAMP)
 
@@ -56,18 +56,24 @@ $(STAMP): constraints.txt pyproject.toml setup.py recviz/_native/loops.c | $(BIN
 # default_url, unlike a file argument, also makes the printed link open the notebook.
 lab: setup
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) \
-	    --LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_ARGS)
+	    --LabApp.default_url=/lab/tree/notebooks/01_quickstart.ipynb $(LAB_ARGS)
 
 # The unit tests fill two cores. The browser tests wait on real time, and what runs beside them is
 # `nice`. torch's idle threads must not spin on the cores that other processes need.
 test: setup
 	$(MAKE) unit
-	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target browser lint notebooks oldest
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=target browser lint docs notebooks oldest
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	nice $(BIN)/mypy
+
+docs: setup
+	nice $(BIN)/mkdocs build
+
+pictures: setup
+	PYTHONPATH=tests $(BIN)/python docs/pictures.py
 
 unit: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not browser" --numprocesses=2 --dist=loadfile
@@ -117,7 +123,7 @@ test-latest:
 
 test-oldest: .venv-oldest/.setup
 	.venv-oldest/bin/pytest -m "not browser" $(patsubst %,tests/test_%.py,$(OLDEST_TESTS))
-	.venv-oldest/bin/pytest --nbval-lax --nbval-current-env notebooks/quickstart.ipynb
+	.venv-oldest/bin/pytest --nbval-lax --nbval-current-env notebooks/01_quickstart.ipynb
 
 # The short form of that.
 oldest:

@@ -95,6 +95,11 @@ class RecvizMagics(Magics):
         PATH has a slash, as in `runs/today` or `s3://b/a`, or is quoted, and need not exist yet.
         A variable that holds a path, a Run or a Tracker works too. For a path, -o stores an
         object whose `snapshot()` is the Run as it stands and whose `detach()` stops following.
+        `$name` and `{name}` in a path are filled in. Quote a path that has `#` or a quote in it.
+        A bare word that is no variable is a path if that folder is empty or holds a run.
+
+        If the magic fails, an earlier tracker carries on. The body of `%%recviz` runs as an
+        ordinary cell, with its variables, tracebacks, `await` and last expression.
 
         Options::
 

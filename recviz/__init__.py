@@ -1,6 +1,31 @@
 """Live views of what a model's embedding tables are doing.
 
 Start with `recviz.track(model)`, or `%load_ext recviz` and `%recviz model` in a notebook.
+
+- **table**: Named by its `state_dict` key less `.weight`, such as `sparse.embedding_bags.item`, or
+  by any unambiguous dotted suffix, such as `item`. DDP, `DistributedModelParallel` and
+  `torch.compile` add no prefix. A bare module as the model is `embedding`; an FBGEMM table is
+  `<module>.<table name or index>`. Tied weights are one table, under the first name.
+- **feature**: A key of a `KeyedJaggedTensor`. For other modules, the table's name, with `[0]`,
+  `[1]`… where several features of an FBGEMM module share it.
+- **row**: The global row, whatever the sharding. Where ids are remapped, the slot.
+- **step**: One call of the model, in training or evaluation, from 0. Other loops are understood
+  too.
+- **count**: Lookups of a row as performed, in training mode; `eval_count` in eval mode. A variable
+  batch counts after deduplication. Column shards and checkpoint replays count once. `padding_idx`
+  and out-of-range ids are counted apart.
+- **bag**: One example's ids for one feature. For `nn.Embedding`, one entry along the input's first
+  axis.
+- **stride**: A feature's number of bags in one batch. It differs between features only in a
+  variable batch.
+- **length**: Ids in one bag, without padding.
+- **duplication**: A feature's bags ÷ its distinct bags within a batch: what a variable batch would
+  save.
+- **drift**: L2 distance of a row from its value when tracking began, or was resumed; in a table too
+  large to copy, from its value at some time up to its first lookup. Null where not measured.
+- **checkpoint**: A step after which the weights of a bounded set of rows are read. There are up to
+  eight each time the run doubles.
+- **heavy**: Among a table's 256 hottest rows, with at least 16 lookups.
 """
 
 from __future__ import annotations

@@ -86,6 +86,6 @@ class Notes:
         self.add(
             "fault",
             f"recviz hit a fault ({type(error).__name__}: {str(error)[:300]}). {effect} "
-            "Training is not affected.",
+            "Training is not affected. For the traceback, set the `recviz` logger to DEBUG.",
             quiet=len(self._faults) > 1,
         )

@@ -12,7 +12,7 @@ _CUDA_BUILD = "fbgemm-gpu"
 _FIRST_TORCH_MINOR = 5
 # What TorchRec requires besides the CUDA FBGEMM, which must stay out of a CPU environment.
 # iopath is optional from 1.8 on, but the advice also covers earlier releases.
-_TORCHREC_REQUIRES = "iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
+TORCHREC_REQUIRES = "iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
 
 
 def require_torch() -> None:
@@ -58,7 +58,7 @@ def _installed() -> dict[str, str]:
     return versions
 
 
-def _matching_release(torch_version: str) -> str | None:
+def matching_release(torch_version: str) -> str | None:
     """The FBGEMM and TorchRec release, such as "1.8", made for this torch; None if unknown."""
     match = re.fullmatch(r"2\.(\d+)\.\d+(\+.*)?", torch_version)
     if match is None or int(match[1]) < _FIRST_TORCH_MINOR:
@@ -72,7 +72,7 @@ def _advice(torch_version: str, cuda: bool, installed: dict[str, str]) -> str:
     found = ", ".join(f"{name} {version}" for name, version in installed.items())
     lines = [f"Installed: {found or 'neither FBGEMM nor TorchRec'}."]
 
-    release = _matching_release(torch_version)
+    release = matching_release(torch_version)
     if release is None:
         release = "1.8"
         lines.append(
@@ -87,7 +87,7 @@ def _advice(torch_version: str, cuda: bool, installed: dict[str, str]) -> str:
     # The two builds own the same files, so removing only the wrong one breaks the other.
     if builds := [name for name in (_CPU_BUILD, _CUDA_BUILD) if name in installed]:
         commands.append(f"pip uninstall -y {' '.join(builds)}")
-    commands.append(f'pip install "{build}=={release}.*" {_TORCHREC_REQUIRES}')
+    commands.append(f'pip install "{build}=={release}.*" {TORCHREC_REQUIRES}')
     commands.append(f'pip install --no-deps "torchrec=={release}.*"')
     lines += [f"    {command}" for command in commands]
     lines.append("Then restart Python. FBGEMM has wheels for Linux only.")

@@ -1,4 +1,28 @@
-"""Listing, reading and writing whole files, on a disk, on a network mount or at a URL."""
+"""Listing, reading and writing whole files, on a disk, on a network mount or at a URL.
+
+`log_dir`, `save`, `load`, `show`, `to_html`, `diff`, streams, and pruned and compressed models take
+a path, in which `~` is expanded, or any URL that fsspec has a driver for. Install the driver
+yourself: `s3fs` for `s3://`, `gcsfs` for `gs://`, `adlfs` for `az://`. It takes credentials and
+endpoints from its usual places, such as `AWS_PROFILE` and `AWS_ENDPOINT_URL`. A missing driver
+raises at once, and a refusal names its cause. While tracking, a store that cannot be reached is a
+warning, as a full disk is.
+
+On a disk or a mount, a file appears whole by being renamed into place, and a stream's update gets
+its number by a hard link. An object store does those by writing one object, and by a conditional
+create. A run appears whole because its manifest comes last. This is tested on Linux disks, on
+stand-ins for the faults of mounts, on moto's S3 server and on `memory://`.
+
+An upload takes one more copy of the file in memory. A store that ignores `If-None-Match` cannot
+tell two publishers apart that write at the same instant; nor can a file system without hard links.
+
+## Mounts
+
+- **Answers `ESTALE`**: Tries again, four times over 1.3 s.
+- **Sends a `link` twice**: Knows its own file by its contents.
+- **Caches listings and attributes**: Never writes a summary under a name twice, and waits longer
+  than a minute's cache before it calls a rank stale.
+- **Cannot rename, as some mounted buckets**: Says so. Give the bucket's URL instead.
+"""
 
 from __future__ import annotations
 

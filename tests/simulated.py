@@ -1,4 +1,4 @@
-"""Saved runs and logs of any number of ranks, made by editing real ones as docs/format.md says."""
+"""Saved runs and logs of any number of ranks, made by editing real ones."""
 
 import copy
 import hashlib

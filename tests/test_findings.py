@@ -354,9 +354,9 @@ def test_collision_overflow(distinct_ids):
 
 
 def test_the_docs_list_every_kind():
-    page = Path(__file__).parents[1].joinpath("docs/findings.md").read_text()
+    page = Path(__file__).parents[1].joinpath("recviz/analysis/_findings/__init__.py").read_text()
     kinds = switches.kinds_of_finding()
-    assert len(kinds) == 28 and all(f"| `{kind}` |" in page for kind in kinds)
+    assert len(kinds) == 28 and all(f"- `{kind}` (" in page for kind in kinds)
 
 
 def test_not_learning_after_a_checkpoint_was_loaded():

@@ -75,6 +75,19 @@ t.detach()
     assert all(str(job.row) in str(each["findings"]) for each in notebook.shell.user_ns["later"])
 
 
+def test_a_warning_stays_when_a_tab_is_chosen_and_when_training_goes_on(notebook, monkeypatch):
+    """The table is so large that the row's turn would be long in coming."""
+    job = Training(0, rows=400_000, dim=128)
+    notebook.shell.user_ns.update(job=job, frames=notebook.frames)
+    notebook.run("t = recviz.track(job.model)\njob.run(200)\nt.show()").raise_error()
+    first, wanted = len(notebook.frames), said(notebook)
+    notebook.send({"look": 0, "tab": "drift", "view": "a", "serial": 1})
+    assert said(notebook) == wanted and notebook.frames[-1]["tables"][0]["driftExact"]
+    switches.never_pause(monkeypatch)
+    notebook.run(f"job.until(lambda: len(frames) > {first} + 5)\nt.detach()").raise_error()
+    assert all(str(job.row) in str(each["findings"]) for each in notebook.frames[first:])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_running_log_has_it(tmp_path, seed):
     job = Training(seed)

@@ -228,7 +228,7 @@ def test_nothing_tells_people_to_install_the_unrelated_package():
 
 def test_notebooks_are_committed_executed_and_without_widget_state():
     paths = sorted((ROOT / "notebooks").glob("*.ipynb"))
-    assert ROOT / "notebooks/quickstart.ipynb" in paths
+    assert ROOT / "notebooks/01_quickstart.ipynb" in paths
     for path in paths:
         notebook = json.loads(path.read_text(encoding="utf-8"))
         counts = [c["execution_count"] for c in notebook["cells"] if c["cell_type"] == "code"]

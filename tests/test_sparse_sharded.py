@@ -54,7 +54,7 @@ def test_outputs_match_before_and_after_updates(sharding, pooling):
 
 @pytest.mark.usefixtures("one_rank")
 def test_a_sharded_collection_cannot_change_to_variable_batches():
-    """The limit that docs/batches.md warns of, and the order that it advises."""
+    """The limit that `recviz.sparse` warns of, and the order that it advises."""
     kjt = to_kjt(pl.DataFrame({"user": [0, 0], "seen": [[2, 3], []]}), ["user", "seen"])
     model = sharded("table-wise", PoolingType.SUM)
     expected = model(kjt).values()

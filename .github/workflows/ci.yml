@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        targets: [lint, unit, notebooks, browser, oldest]
+        targets: [lint, docs, unit, notebooks, browser, oldest]
         include:
           - { python: "3.10", targets: unit }
           - { python: "3.13", targets: unit }

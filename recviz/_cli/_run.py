@@ -1,4 +1,27 @@
-"""`recviz run`: runs a script in this process, so that signals and its exit status are its own."""
+"""`recviz run`: runs a script in this process, so that signals and its exit status are its own.
+
+The script runs in the command's own process, so its arguments, `__file__`, signals and exit status
+are its own. recviz prints to standard error. On several ranks, the first prints for all:
+
+```sh
+torchrun --nproc-per-node 8 -m recviz run train.py --epochs 3
+```
+
+A model is a module with embedding tables that is called, or the largest that contains it among the
+calling code's variables. Tables with no module around them are taken together. `--model` chooses by
+class. By what the script has:
+
+- **One model**: It is tracked until the script ends.
+- **More that train, as after a smoke test, in k folds or as two towers**: Up to 100 are, as the
+  log's next attempt and with a `memory` of its own. `report` opens the last, and `run` prints every
+  one's folder.
+- **An earlier model that no variable holds any more, or that a later one contains**: It is detached
+  then, and so can be freed.
+- **A later model that is only evaluated**: It is not tracked, and `run` names it.
+
+It says so if it found none. That happens when the script trains in processes that it spawns, or
+first calls the model inside a compiled function. Call `recviz.track` there.
+"""
 
 from __future__ import annotations
 

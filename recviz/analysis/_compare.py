@@ -121,6 +121,19 @@ class Comparison:
 
     A measure `x` has three columns: `x` for this run, `x_other`, and `x_diff`, which is
     `x - x_other`. `found_in` is "both", "this" or "other", and the side that is absent is null.
+
+    The measures of a table are `rows`, `lookups`, `lookups_per_step`, `coverage`, `skew`,
+    `drift_p50` and `drift_p99`. Those of a feature are `lookups`, `mean_length`, `empty_share`,
+    `mean_stride` and `duplication`. Printing a comparison names the tables that changed.
+
+    Lookups, coverage and drift grow with a run's length, and a short run leaves more rows unseen.
+    The overlaps and the means do not, but a short run's sampling noise lowers the overlaps;
+    `traffic_change` allows for that.
+
+    `exact` is false if either run lacks some lookups or kept counts for a sample of its rows.
+    Overlaps then use the heavy rows and the rows in both samples. If `hot` is more than the heavy
+    rows, it is taken from the samples and shrinks in proportion. The plot has the first 30 tables,
+    and marks estimates with hollow dots and `≈`.
     """
 
     def __init__(
@@ -145,6 +158,10 @@ class Comparison:
 
         `learning_ratio` is how many times as far this run's rows had moved, at the last step that
         both runs had. It is null unless both trained, and NaN or infinite if either's rows are.
+
+        `unseen_share_other` is the converse of `unseen_share`. If a run touched fewer than `hot`
+        rows, that many are compared. Rows do not match if the tables differ in size, which gets a
+        warning and a `change` of 1.
         """
         return self._tables.clone()
 

@@ -68,6 +68,24 @@ class Run:
     """What a tracker recorded, frozen: polars frames and plotly figures.
 
     Get one from `Tracker.snapshot()` or `recviz.load`. It holds nothing of the model.
+
+    Lookups, strides, lengths and the heatmap by row are exact, unless a fault lost some. Wherever a
+    figure is an estimate, its frame's `exact` is false and its figure says so:
+
+    - Counts, `touched` and `skew` are exact within `memory`. Past it they come from the heavy and
+      watched rows and a uniform sample.
+    - A row's drift is null if its starting value did not fit in `memory`.
+    - The last line of `drift()` is exact if every row has a drift. Earlier lines are exact up to
+      4,096 touched rows, or as few as 512 with many wide tables or little `memory`. Past that,
+      quantiles come from a sample, and `max` from that and the heavy rows.
+    - `duplication` is exact for a module's first million ids, and then comes from one batch in 17.
+      Bags are compared by hash, and about one in a million full buffers has a collision, which
+      undercounts by one bag.
+    - The heatmap by popularity is exact up to 32,768 lookups of a table, or 4 for each touched row
+      up to 131,072, and fewer with many tables.
+
+    While training runs, a dashboard takes skew from a histogram of the rows' counts, which is
+    within 1.6% above 2,048 lookups.
     """
 
     __slots__ = ("_stored", "_summary")
@@ -121,6 +139,9 @@ class Run:
         heavy rows and a share of the others (`row_sample`), which makes `touched` and `skew`
         estimates. It is also false if the table is `read_directly`: the model uses its weight
         without a lookup, as a tied output layer does, and those reads are not counted.
+
+        Columns: `table, rows, dim, lookups, touched, out_of_range, exact, eval_lookups, padding,
+        skew, row_sample, read_directly`.
         """
         records = [
             (
@@ -144,6 +165,9 @@ class Run:
         its drift is from its value before the step `drift_from`. For other rows these are null.
 
         Where ids are remapped to rows, `raw_id` is the id that has the row, and the label is its.
+
+        Columns: `row, count, eval_count, first_step, last_step, drift, label, count_from,
+        drift_from, raw_id, norm`. The steps cover training and evaluation.
         """
         summary = self._with_rows(table)
         return _frames.row_frame(summary, summary.row_stats)
@@ -153,6 +177,8 @@ class Run:
 
         `untrained_share` is that of its lookups outside training which hit rows that no lookup
         has trained; null if it had none, or if the table is read directly.
+
+        Columns: `table, field, first_row, rows, lookups, touched, untrained_share, exact`.
         """
         records = [
             (
@@ -177,6 +203,12 @@ class Run:
         `duplication_exact`. `mean_batch_size` exceeds `mean_stride` in variable batches.
 
         With `by_call`, a module that is called several times in a step has a line for each call.
+
+        Those lines are named like `item (call 1)`. Calls are told apart by the number of axes of
+        their ids, and then by their turn, up to the eighth.
+
+        Columns: `feature, table, lookups, mean_length, empty_share, mean_stride, duplication,
+        duplication_exact, mean_batch_size`.
         """
         features = self._summary.features
         return _frames.feature_frame(_frames.by_call(features) if by_call else features)
@@ -186,6 +218,9 @@ class Run:
 
         With `deduplicated`, the strides that `recviz.sparse.dedup` would have given, over the
         batches that `duplication` was measured on.
+
+        Modules that saw the same strides and lengths for a feature count once, here and in
+        `lengths`, since one batch usually goes to all of them.
         """
         return _frames.stride_frame(self._summary.features, deduplicated)
 
@@ -197,6 +232,9 @@ class Run:
         """Quantiles of drift after chosen steps, over the rows looked up by then.
 
         A line comes from a uniform sample of those rows unless `exact`.
+
+        Columns: `table, step, p50, p90, p99, max, exact`. There is a line for each checkpoint and
+        for the snapshot. NaN ranks highest.
         """
         records = [(t.name, *point) for t in self._summary.tables for point in t.drift]
         return pl.DataFrame(records, schema=_DRIFT, orient="row")
@@ -208,6 +246,20 @@ class Run:
         window, and `top_row_share` that of its most frequent row. `divergence` is the share that
         surely went to other rows than in the earlier windows, from 0 to 1; it leaves out
         `eval_lookups` if any lookup trained. These three come from a sample unless `exact`.
+
+        Each line also has the window's `first_step`, `last_step` and `lookups`; `empty_share`,
+        `mean_length` and `mean_stride` as in `features`; and in a profile with `time`, that of its
+        first line.
+
+        Divergence is a low estimate. Two samples of many ids have few in common even when nothing
+        has changed, so it compares groups of ids and takes off what chance would give. Ids are
+        grouped by how often they came before, and into 16 ranges. Ids that only trade places with
+        equally common ones go unseen.
+
+        The sample has up to 131,072 lookups of a feature, fewer with many features or little
+        `memory`. It overstates a `top_row_share` that only a few sampled lookups would make.
+        `new_row_share` is null where too few rows' first steps are known: in a running job of very
+        many rows, or before a sharded managed-collision module.
         """
         return _timeline.timeline_frame(self._summary)
 
@@ -221,6 +273,16 @@ class Run:
 
         With `by_group`, there are further lines whose `group` is "hot" (the hottest quarter, up
         to 256 rows) and "rare" (the rest, which are often little more than their random start).
+
+        `norm_p50` and `norm_max` are the median and the largest L2 norm. The sample has up to 4,096
+        rows. Steps that undo each other count for less in `update_ratio` as checkpoints get further
+        apart, and a last line just after a checkpoint is measured from the one before that.
+
+        A row that is not finite makes `norm_max` infinite and the line not `exact`, and is left out
+        of the rest. `effective_rank` and `dims_95` are null for a sample of fewer than twice as
+        many rows as columns, for samples of tables wider than 512, and for column shards. On
+        several ranks the figures are means over the shards; a table that tensor parallelism splits
+        by columns has none.
         """
         return _frames.health_frame({t.name: t.health for t in self._summary.tables}, by_group)
 
@@ -229,6 +291,9 @@ class Run:
 
         `expected_touched` is a low estimate of the rows that the same traffic would touch in the
         end, and `recent_share` that of the touched rows which were new in the run's last quarter.
+
+        Those fewest are `rows_90` and `rows_99`. The estimate is Chao's, from the rows seen once
+        and twice, or if that is larger, from how new rows dwindled in the run's second half.
         """
         return _sizing.sizing_frame(self._whole())
 
@@ -246,6 +311,17 @@ class Run:
 
         An id's row is `hash(id) % rows`. By default an integer is its own hash, and text has its
         8-byte BLAKE2b digest. Without `rows`, the line is that of a table that remaps its ids.
+
+        The digest is read little-endian. Pass your pipeline's own function as `hash` to get its
+        very collisions. Past `memory`, a size gets what ids placed at random would give, and is not
+        `exact`. Without `rows`:
+
+        - **A subclass whose `forward` hashes ids**: Counted, for up to 131,072 ids and then on a
+          sample of the rows. The `collisions` finding warns from 10% displaced.
+        - `MCHManagedCollisionModule`: The overflow slot's share of lookups. How many ids went there
+          is not known.
+        - **Ids hashed before the module gets them**: recviz sees only rows. Profile the log
+          instead.
         """
         return _collisions.collision_frame(self._with_rows(table), rows, hash)
 
@@ -273,6 +349,15 @@ class Run:
     ) -> _prune.PrunePlan:
         """Choose the rows to keep, for `recviz.deploy`. Refuses counts that are not exact.
 
+        Under a budget, tables compete by lookups per byte for "count", and otherwise by the figure
+        itself, so "drift" favours wide rows. Every table keeps at least one row. With "recency", a
+        trained row's last step can be one of evaluation, and it warns of that.
+
+        It raises `ValueError` for a table whose counts are not `exact`, for a Run that lacks some
+        ranks of its job, and for "drift" that is unmeasured or not finite. A table that stays whole
+        is not checked, nor is one with your own scores; if its counts are sampled, `share_served`
+        is an estimate.
+
         Args:
             keep: A float is a share of each table's rows and an int a number of them, so 1.0 is
                 all and 1 is one. Text such as "10MB" is a budget for all tables together. A dict
@@ -291,6 +376,8 @@ class Run:
 
         Column shards of the same rows each get all their lookups. A data-parallel table is the one
         shard 0 on every rank, where it gets that rank's lookups.
+
+        Columns: `table, shard, rank, first_row, rows, first_column, columns, lookups, touched`.
         """
         records = []
         for table in self._summary.tables:
@@ -304,8 +391,14 @@ class Run:
     def ranks(self) -> pl.DataFrame:
         """A line per rank of the job: its `steps`, its `status` and the `lookups` of its shards.
 
-        The status is "running", "finished", "failed" (`notes` has the cause), "stale" (it stopped
-        writing) or "missing". In a saved run, a rank that was running then is "saved".
+        - `running`: It is writing.
+        - `finished`: It detached or exited.
+        - `failed`: An exception ended it, Ctrl-C included; it exited with a status other than 0; or
+          SIGTERM or SIGHUP killed it.
+        - `stale`: It has not written for two and a half minutes, or its process on this machine is
+          gone or stopped.
+        - `missing`: It has written nothing.
+        - `saved`: It was running when the run was saved.
         """
         loads = self._summary.loads()
         records = [(r.rank, r.steps, r.status, loads[r.rank]) for r in self._summary.ranks]
@@ -323,6 +416,9 @@ class Run:
 
         `baseline` is a good run to judge this one by: a Run, or the path of one. By default it is
         the one that was given to `track`, which is not saved with a run.
+
+        Columns: `kind, table, severity, message, value, feature, step, row, field`. The manual's
+        reference lists each kind, with its threshold.
         """
         summary = self._summary
         if baseline is not None:
@@ -337,6 +433,18 @@ class Run:
         It starts empty, so first lookups miss. There is a line for every size, up to 131,072 of
         them. Unless `exact`, the rates are estimated from a sample. They cover the steps from
         `first_step`, which is 0 except in a long run of a table spread over several ranks.
+
+        The cache sees rows in the order of their first lookup, in training and evaluation. Order
+        matters: a run in time order and a shuffled one give different curves.
+
+        The tracker keeps that sequence of rows, up to 16 entries for each touched row, and the
+        curve comes from one pass over it. While it fits, the curve is `exact`. After that, the
+        tracker follows a hash-chosen share of the rows, and then summarises the oldest steps by a
+        sample of their reuse distances. On the grocery data the tests hold it within 2 points of a
+        simulated cache. A small `memory` or many tables leave fewer rows in the sample, and the
+        error is larger.
+
+        For a table on several ranks, the curve is that of one cache for all their lookups.
         """
         return _sizing.curve_frame(self._summary.named(table))
 
@@ -344,6 +452,17 @@ class Run:
         """`ParameterConstraints` for TorchRec's planner, by table, with measured pooling factors.
 
         With `offload_stats`, each also has `EmbeddingOffloadStats` made from its cache curve.
+
+        TorchRec's planner assumes one id per example unless it is told otherwise. Each
+        `ParameterConstraints` here has the measured `pooling_factors`: ids per example, which in a
+        variable batch is fewer than ids per bag. Set any other field on them before planning.
+
+        The offload stats are in `cache_params.stats`, for tables that use FBGEMM's GPU cache. First
+        lookups count as misses at every size below the whole table, so a short run overstates the
+        miss rate.
+
+        The planner knows a table by its last name alone, so two tables with the same one are
+        refused.
         """
         return _planner.constraints(self._summary, offload_stats)
 
@@ -351,6 +470,8 @@ class Run:
         """`lookups` so far and `drift` after each checkpoint, for one row or label, or for all.
 
         Kept for the rows given to `track` as `watch`, and at each checkpoint for the 20 hottest.
+
+        Other rows have the last step only.
         """
         return _frames.history(self._with_rows(table), row)
 
@@ -359,6 +480,9 @@ class Run:
 
         To the columns of `rows` it adds `usual_drift`, the median of rows with about that count,
         and `ratio`, drift over that, largest first. It lists trained rows that moved a finite way.
+
+        Rows are grouped by count, half an octave wide and at least 9 to a group. The groups'
+        medians are interpolated on log scales, and the trend goes on above the hottest.
         """
         summary = self._with_rows(table)
         moved, usual = _views.movers(summary)
@@ -389,6 +513,10 @@ class Run:
     ) -> Comparison:
         """This run beside another: `tables()` and `features()` as frames, and one `plot()`.
 
+        Rows are compared by number, so both runs must number them in the same way. Profiles are
+        compared by id. For verdicts, give `findings` a baseline instead. `table_other` shows how
+        tables were paired, and features pair by name within those.
+
         Args:
             other: Such as last week's run, or one recorded in serving.
             hot: How many of each table's hottest rows to compare. Ties go to the lower row.
@@ -413,6 +541,12 @@ class Run:
         It replaces the file in one step. Tables that do not fit, the least busy, have no charts.
         It is headed by the run's date and `title`: by default the name of the folder that the run
         was loaded from, or else the file's.
+
+        It makes no request, follows the reader's light or dark preference, and is about 2 MB for a
+        few tables.
+
+        It holds table and feature names, notes, and the ids and labels of fewer than 900 rows per
+        table. It holds no weights, only the hottest rows' positions on the two-dimensional map.
         """
         from recviz.view._page import write
 
@@ -452,5 +586,19 @@ def load(path: str | os.PathLike[str]) -> Run:
 
     Of a job that was restarted, this is the latest attempt, and `run.notes` names the others.
     A large log is opened by its ranks' summaries, and its rows are read when they are asked for.
+
+    A log whose rows are current and under about 48 MB, less half a megabyte a rank, is merged
+    whole. Any other is opened by its summaries, as is every running job in the dashboard:
+
+    - **Lookups, features, and heatmaps by row**: Exact. With more than 8 replicas, a heatmap is
+      estimated and says so.
+    - **Touched rows, skew and the 50 hottest**: Exact, with skew as in a live tracker until the job
+      ends. For a large table with replicas, from a sample, and `exact` is false.
+    - **Drift, health, cache curves and the timeline's shares**: From samples, and marked so.
+    - **`rows`, `history`, `movers`, and drill-down**: From that table's rows, which are read when
+      first asked for. If they are from another step than the summaries, it warns.
+    - `compare`, `prune_plan`: From all the rows, with the same warning.
+    - `save`: The Run's own steps: from all the rows if the ranks wrote them then, as at their end.
+      Otherwise from the summaries, where a large table is a sample and not `exact`.
     """
     return Run(Reader(place(path)).look().loaded())

@@ -1,4 +1,13 @@
-"""One table that serves many fields, each from its own range of rows."""
+"""One table that serves many fields, each from its own range of rows.
+
+`track`'s `fields` gives each field's number of rows, in row order, as a dict or a list. Without it,
+a table has fields if its first input has 2 to 1,024 columns that go on reading separate ranges of
+rows. They are named `column 0` and so on, and columns that share rows are one field. Each starts at
+the least row that it has read, so rows that no column reads fall to the field before.
+
+`untrained_served` and `hot_row` judge each field by itself. Past 65,536 touched rows, a running
+dashboard estimates each field's `touched` and `untrained_share`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,42 @@
-"""Finds where a feature's traffic broke with its own past. docs/changes.md gives the rules."""
+"""Finds where a feature's traffic broke with its own past.
+
+Four things are watched in each window of steps: which ids come, which ranges of ids they are in,
+the bags' mean length, and the share of empty bags. A change gets a warning only if it is:
+
+- **Large.** 20% of the lookups go to other ids, or 50% to other ranges; or empty bags change by 20
+  points, or lengths by 28%.
+- **Unusual.** It is 3 to 5 times the feature's usual movement, which takes three windows to learn.
+  So drift, noise and warm-up do not warn.
+- **Lasting.** It has held for the last two windows, or held for four before it ended. So a burst of
+  new users does not warn.
+- **New.** It lasts over twice as long as any like it in the run. So weekends and epochs do not
+  warn.
+- **Rare.** The ids have made at most two such jumps in all. So ids that are renewed each day do not
+  warn.
+
+A *huge* change need not be lasting or rare. That is 60% of the lookups to other ids, 70% to other
+ranges, 60 points of empty bags, or bags 2.7 times as long or as short.
+
+Three more kinds of change warn:
+
+- **An outage that comes again.** For two windows or more, 90% of the lookups are of one id, the
+  same each time, or 90% of the bags are empty.
+- **A jump amid bursts.** After 12 windows or more, the ids jump 1.5 times as far as in any recent
+  window, and stay 20 points further from the past than those were.
+- **A gradual break.** Half of the lookups end up on other ids than in a past of 12 windows or more.
+  That must be twice as far as the past's own drift would have gone.
+
+Evaluation and the batch size are not judged. A change of ids is dated to about a step, and one of
+lengths to within a window. A feature has a few shifts at most. The first weekend or midnight of a
+run can warn until it has ended or come again.
+
+A change in the first four windows is judged against the windows after it, and must have lasted ever
+since. It needs two windows before it, or one if it is huge. Bags that fill and ids that settle
+count as a warm-up.
+
+Windows merge as a run grows, which would blur early changes and brief huge ones. So from step 128
+on, those are looked for before each merge, and kept.
+"""
 
 from __future__ import annotations
 

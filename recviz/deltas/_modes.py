@@ -17,7 +17,21 @@ _STATELESS = (None, "sgd", "exact_sgd", "none")
 
 
 class TrackingMode(Enum):
-    """What a `ModelDeltaTracker` reports beside each row's id."""
+    """What a `ModelDeltaTracker` reports beside each row's id.
+
+    Each mode's `states` are:
+
+    - `ID_ONLY`: None.
+    - `EMBEDDING`: `[rows, dim]`: each row before its first lookup since the last read. Needs:
+      Readable weights.
+    - `MOMENTUM_LAST`: `[rows]`: the L2 norm of the row's first optimizer state at its last lookup,
+      before that update. Needs: A fused optimizer with state.
+    - `MOMENTUM_DIFF`: `[rows]`: how much the sum of squared gradients grew, as a mean over the
+      columns. Needs: Fused Adagrad or row-wise Adagrad.
+    - `ROWWISE_ADAGRAD`: As `MOMENTUM_DIFF`. Needs: Fused row-wise Adagrad.
+
+    A mode that a table cannot serve is refused at construction.
+    """
 
     ID_ONLY = "id_only"
     """Nothing."""

@@ -220,7 +220,9 @@ class Router:
 
     def lost(self, source: Source | None, error: BaseException) -> None:
         self.failure = self.failure or error
-        self._notes.fault(error, "The delta tracker has missed rows, and will refuse to be read.")
+        self._notes.fault(
+            error, "The delta tracker missed rows, and cannot be read until `clear()`."
+        )
 
     def seal(self) -> None:
         """Bring every ledger's accounts up to date."""

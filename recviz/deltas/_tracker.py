@@ -1,4 +1,31 @@
-"""`ModelDeltaTracker`, with what code that was written for TorchRec's tracker asks of one."""
+"""`ModelDeltaTracker`, with what code that was written for TorchRec's tracker asks of one.
+
+Replace `dmp.init_torchrec_delta_tracker(config)` by `recviz.ModelDeltaTracker(dmp, config)`, or
+`from_config`. TorchRec's `TrackingMode` members are accepted, and so are `curr_batch_idx`,
+`per_consumer_batch_idx`, `table_to_fqn`, `feature_to_fqn` and `tracked_modules`. `compact` and
+`trigger_compaction` have nothing to do. Where TorchRec 1.8's tracker is right, the results are
+equal.
+
+Where they differ:
+
+- **Models**. TorchRec 1.8: Sharded, with a dense part. recviz: Any.
+- **`EMBEDDING` on pooled tables**. TorchRec 1.8: Refused. recviz: Works.
+- **`EMBEDDING` states**. TorchRec 1.8: Attached to autograd; one column shard. recviz: Detached;
+  all columns that the rank holds.
+- **Row-wise tables**. TorchRec 1.8: Local ids. recviz: Global rows, unless `local_ids=True`.
+- **Data-parallel tables**. TorchRec 1.8: This rank's ids. recviz: Rows changed by any rank.
+- **A feature in two tables; a table name in two modules**. TorchRec 1.8: Rows missed, or
+  `KeyError`. recviz: Works.
+- **Momentum modes**. TorchRec 1.8: Wrong with two tables in a kernel; `MOMENTUM_LAST` fails on the
+  CPU. recviz: Work.
+- **A read in mid-step**. TorchRec 1.8: Loses the update. recviz: Reports it next time.
+- **A second read with nothing new**. TorchRec 1.8: `ValueError`. recviz: Empty.
+- **Evaluation**. TorchRec 1.8: Recorded. recviz: Left out, unless `include_eval=True`.
+- **`top_percentage`, `clear(consumer)`**. TorchRec 1.8: Ignored. recviz: Work.
+- **`fqns_to_skip` naming a table**. TorchRec 1.8: `KeyError`. recviz: Works.
+- **Memory**. TorchRec 1.8: Grows with steps, unless `auto_compact`. recviz: Follows the distinct
+  rows.
+"""
 
 from __future__ import annotations
 
@@ -111,6 +138,34 @@ class ModelDeltaTracker(TorchRecNames):
 
     Of a table that the model also reads directly, it reports every row that had a gradient.
 
+    It works on every module that `track` does, and can be attached beside `track` and beside
+    TorchRec's own tracker. It is a context manager. It reports:
+
+    - Rows looked up in training mode, without padding. Lookups in eval mode count if a backward
+      pass reaches them, if `max_norm` rewrites them, or if the table is quantized and so never
+      trains.
+    - A row that is read between its lookup and its update comes again in the next read, with its
+      value from before the update. In compiled code and under reentrant checkpointing, this covers
+      the current step's lookups and any gradient that waits for the optimizer.
+    - Every row with a gradient, if the model reads the table directly. On a GPU, if only a gradient
+      shows that, the first step's rows come with their values after it.
+    - Row 0, when a fused kernel sends an out-of-range id there.
+    - On several ranks, the rows and columns that this rank holds, for all ranks' batches. A
+      data-parallel, DDP or 2D-sharded table is compared with a copy at each read, so that it
+      includes the rows that other ranks changed; that costs the table's size in host memory.
+    - A table sharded by FSDP2 is refused, since other ranks' changes to it cannot be seen.
+    - Not rows that change with no lookup, as under weight decay, dense momentum, `load_state_dict`
+      or a managed-collision eviction. A `Publisher` does find those.
+
+    A fault inside the tracker warns once and spares training. Reads then raise until `clear()`,
+    because their answer would be incomplete. So do they after a forked process has trained a table
+    in shared memory.
+
+    `ID_ONLY` holds a bit for each row of a table of up to 16 million rows, or a byte without the
+    compiled loops. For larger tables it holds the touched ids. The other modes hold each touched
+    row's state once, with an index and up to a quarter more as room to grow, and keep that memory
+    for the next read's rows. Consumers that lag hold their own unread rows.
+
     Args:
         model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
         consumers: Names of independent readers. By default there is one, "default". TorchRec's
@@ -171,6 +226,9 @@ class ModelDeltaTracker(TorchRecNames):
 
         Tables with no rows are left out. A row that is read before its update is applied comes
         again in the next read.
+
+        Indexing the result by a table with no rows gives empty tensors. Where ids are remapped,
+        `raw_ids` has each row's id, or -1.
         """
         return self.get_unique(consumer)
 
@@ -261,7 +319,10 @@ class ModelDeltaTracker(TorchRecNames):
         )
 
     def record_ids(self, kjt: Any) -> None:
-        """Record a KeyedJaggedTensor of global ids, as if the model were about to look them up."""
+        """Record a KeyedJaggedTensor of global ids, as if the model were about to look them up.
+
+        Bad input raises, and records nothing.
+        """
         self._record(kjt)
 
     def record_embeddings(self, kjt: Any, embeddings: Tensor | None) -> None:

@@ -1,4 +1,43 @@
-"""`ablate`: replaces rows by their table's mean, and measures the user's loss."""
+"""`ablate`: replaces rows by their table's mean, and measures the user's loss.
+
+- The mean weighs each row by its training lookups. Zeros would be a value that the model never saw.
+  A padding row is left alone, and each field of a shared table has its own line and mean.
+- Bands are rows with 0, 1, 2 to 4, 5 to 19, 20 to 99, and 100 or more training lookups. With
+  sampled counts there are two: the heavy rows, and the rest.
+- Each loss is called once for each table, and twice on the unchanged model. `tables=` chooses among
+  many.
+- Bands are measured when you ask for them or display the result, and only for tables with an effect
+  on either loss; `bands(["item"])` names others. If the model has trained on since, they are
+  refused.
+- Quantized tables, DTensors and tables in FBGEMM's GPU cache are left out, with a note.
+
+For a sharded or DDP model, call `ablate` and `bands` on every rank. Each may give its own snapshot
+and its own held-out batches, and all get the same result.
+
+## Noise
+
+- If `loss` gives each example's loss, `gain_error` is the standard error of the paired differences.
+  A gain counts if it is over 3.5 errors, or more with few examples, and over 0.01% of the loss.
+- If it gives one number, `gain_error` is null, and a gain counts if it is over 0.25% of the loss. A
+  table of random ids stays under that with some thousands of examples.
+- If the mean loss differs between two calls, that noise is measured in six more. `gain_error` is
+  then at least that, and a gain must also be over 6.3 times it.
+
+Errors take the examples as independent. If a few users make most of them, return a loss for each
+user. Every measurement starts from one state of torch's generator, so shuffling and sampled
+negatives cancel out.
+
+## What is left as it was
+
+However `ablate` ends, by an exception or Ctrl-C too, the model has its weights' very bits, each
+module's mode, and its buffers of up to 1 MB, such as running statistics. torch's generator has not
+moved. Meanwhile one table at a time has a copy in host memory, and so have any with `max_norm`,
+whose lookups rewrite them.
+
+Trackers and publishers record no step or lookup during `ablate` or `masked`, and if they are read
+meanwhile, they give the true weights. A `publish` that another thread has already begun may send
+replaced rows, which the next one mends.
+"""
 
 from __future__ import annotations
 
@@ -87,6 +126,9 @@ def ablate(
     too noisy to judge by those two, six times more. It runs in eval mode without gradients.
     However this ends, the model is as it was, and trackers have seen nothing. For a sharded or
     DDP model, call it on every rank.
+
+    The model is not trained again, so a gain is what this model gets from the table. Two tables
+    that stand in for each other can both show none, and gains do not add up.
 
     Args:
         model: The trained model. A copy of one table at a time is kept in host memory.

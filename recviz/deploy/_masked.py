@@ -58,6 +58,9 @@ def masked(model: nn.Module, plan: PrunePlan) -> Iterator[None]:
     However the block ends, the pruned tables get back the very bits they had before it; until
     then a copy of them is kept in host memory. Trackers and publishers see nothing of the block,
     so do not train in it. On a sharded model, enter it on every rank.
+
+    A zero row still counts in a mean's divisor. It works on any table that recviz can read: plain,
+    fused, quantized or sharded. Optimizer state is not restored.
     """
     tables = discover(model).tables
     kept = kept_rows(plan, tables)

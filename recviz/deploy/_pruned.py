@@ -1,6 +1,17 @@
 """Moves a trained model's kept rows and dense layers to a shrunk one, through a file.
 
-docs/pruning.md specifies the file.
+This is format version 1.
+
+A safetensors file; nothing is unpickled. `<key>` is a `state_dict` key of the float model, without
+wrappers' prefixes.
+
+- **Tensor `state/<key>`**: A parameter or buffer. Of a pruned table, the kept rows in order.
+- **Tensor `kept/<key>`**: For a pruned table, each kept row's original number: int64, rising.
+- **Tensor `transient/<key>`**: A non-persistent buffer. Loaded where name and shape match; required
+  only if the model had it on the meta device.
+- **Metadata `recviz.pruned`**: JSON: `{"version": 1, "rows": {"<key>": rows before pruning}}`.
+- **Metadata `sha256`**: The SHA-256 of that JSON text, then of each tensor's bytes in order of
+  name.
 """
 
 from __future__ import annotations
@@ -87,6 +98,10 @@ def save_pruned(model: nn.Module, plan: PrunePlan, path: str | os.PathLike[str])
 
     Rows are saved unquantized, so one file serves every `dtype` of `shrink`. The file is replaced
     atomically. For a model sharded over several ranks, call this on all of them: rank 0 writes.
+
+    It takes the trained float model, and a path or a URL. What a module keeps through
+    `get_extra_state` is not saved, and it warns of that. Rank 0 gathers the kept rows in host
+    memory, a few megabytes at a time, and an error on one rank is raised on all.
     """
     layout = divide(model, holds_tables)
     together = world()[1] > 1 and any(is_sharded(each.module) for each in layout.collections)
@@ -141,11 +156,15 @@ def load_pruned(served: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Raises ValueError, with `served` as it was, if the file is damaged, foreign, newer or made for
     other shapes. It may be called again with another file, though not while `served` is running.
+
+    Rows with NaN, or with values beyond fp16's range, are refused too.
     """
     file = _storage.place(path)
     layout = divide(served, slots_of) if isinstance(served, nn.Module) else None
     if layout is None or not layout.collections:
-        raise TypeError("`load_pruned` fills a model from `shrink`, and this is not one.")
+        raise TypeError(
+            "`load_pruned` fills a model from `shrink`, and this is not one. Call that first."
+        )
     slots = {
         place.below("embedding_bags", name, "weight"): slot
         for place in layout.collections

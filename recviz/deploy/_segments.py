@@ -207,7 +207,8 @@ class Survey:
                 "lookups or more, and the rest. Track with a larger `memory` for all of them."
             ] = None
         if not (summary.complete or self._gathers):
-            self.notes[f"The Run lacks some lookups of {name!r}, so its counts are low."] = None
+            text = f"The Run lacks some lookups of {name!r}, so its counts are low."
+            self.notes[f"{text} `run.notes` says why."] = None
         known = self._counts(table, summary)
         padding = getattr(table, "padding_idx", None)
         padding = summary.traits.padding_row if padding is None else padding

@@ -253,10 +253,9 @@ def _check_table(table: Table, rows: Any, dtype: Any, quantized: bool) -> None:
         )
     if int(rows) < table.rows and not quantized:
         raise ValueError(
-            f"{table.name!r} cannot shrink: only tables that belong to EmbeddingBagCollections "
-            "alone can, and not those of an EmbeddingCollection, a plain module, a subclass with "
-            "its own `forward`, or one tied to another layer. `recviz.deploy.compress` "
-            "takes most of those. Or give `prune_plan` a `keep` dict without it."
+            f"{table.name!r} cannot shrink. `shrink` takes only tables of EmbeddingBagCollections "
+            "that have TorchRec's own `forward` and are tied to no other layer. Use "
+            "`recviz.deploy.compress`, or give `prune_plan` a `keep` dict without it."
         )
     if dtype == "int4" and table.dim % 2:
         raise ValueError(
@@ -284,6 +283,33 @@ def shrink(
 
     Each EmbeddingBagCollection becomes TorchRec's quantized one. The copy takes the original ids,
     and raises until `load_pruned` has filled it. `model` is not changed.
+
+    No TorchRec setting is changed, and `shard` needs no process group. A pruned table has a
+    remapping of 4 bytes for each original row. A kept row takes:
+
+    - "int8": dim + 4 bytes, with errors of about the row's range ÷ 510.
+    - "int4": dim ÷ 2 + 4 bytes, with errors of about its range ÷ 30. dim must be even.
+    - "fp16": 2 × dim bytes, with errors of about the value ÷ 2,048.
+
+    What becomes of each module:
+
+    - **`EmbeddingBagCollection` or its fused form: as the root, nested, or inside a
+      feature-processed or managed-collision collection**: Pruned and quantized.
+    - `EmbeddingCollection`, `nn.Embedding`, `nn.EmbeddingBag`, a subclass with its own `forward`:
+      Stays float and whole. Pruning it raises: leave it out of a `keep` dict.
+    - **A table whose weight is tied to another kind of layer**: Pruning it raises.
+    - **A sharded model**: Raises. Build it again on the meta device and pass that.
+    - **A meta tensor that is neither a parameter nor a buffer**: Raises, since no file could fill
+      it.
+
+    The served collections keep the float ones' output columns, and take keys in any order and
+    variable batches. They raise `RuntimeError` until loaded, and `IndexError` for an id outside the
+    original table. Hooks on the float collections are not copied. `recviz.track` counts a served
+    model's lookups by their original ids.
+
+    The id check and the remapping run in Python, before each kernel, so the served model is for
+    eager use: tracing, scripting or exporting it raises. FBGEMM's own array remapping is not used,
+    because with one map per table it reads wrong rows once a table has two features.
 
     Args:
         model: An unsharded float model. Its weights are not needed, so it may be on `meta`.

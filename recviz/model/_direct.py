@@ -1,4 +1,36 @@
-"""Finds where the model reads a table without a lookup: by ties, operations or gradients."""
+"""Finds where the model reads a table without a lookup: by ties, operations or gradients.
+
+A tied output layer, a graph model and scoring against all items use a table's weight with no
+lookup. `tables()` then has `read_directly` true and `exact` false, and a note says so.
+
+- Findings call no row unused or untrained.
+- `prune_plan` keeps the table whole with a warning, and refuses it in a `keep` dict or a budget.
+  `despite_direct_reads=True` prunes it.
+- `ModelDeltaTracker` reports every row that has a gradient.
+
+Three things show it:
+
+- Another module holds the same weight.
+- An operation reads the weight while recviz is watching. It watches the 1st, 16th, 256th… call of
+  the model, and of each of your modules that holds a table or a matrix. In their other methods, it
+  watches from the first lookup on. Training and evaluation are counted apart. Compiled models are
+  not watched, nor is torch's attention in eval mode, whose results watching would change.
+- The first gradient reaches a row that was not looked up.
+
+So a read outside the model's code is seen only by that gradient. `unused_rows` allows for that in
+its advice.
+
+## Lookups by function
+
+A note names any parameter of 1,000 rows or more that is read by id and belongs to no embedding
+module. `track(model, functional=True)` counts `F.embedding`, `F.embedding_bag`, `index_select` and
+`weight[ids]`, on such matrices and on the tables' own weights. A matrix becomes a table at its
+first lookup, named by its `state_dict` key.
+
+Every torch function then passes through recviz, which costs it a few microseconds and bars
+attention's quick path in evaluation. Lookups in compiled code, and of a computed copy or a slice of
+a matrix, are not counted; nor are those of the weight of one of torch's own layers.
+"""
 
 from __future__ import annotations
 
@@ -330,7 +362,7 @@ class Operations:
             return False
         if _is_compiled():
             if self._counted and self._say:
-                self._say("`functional=True` does not count the lookups in compiled code.")
+                self._say("`functional=True` counts no lookup in compiled code. Run it eagerly.")
             return False
         if is_due:
             self._find_weights()

@@ -1,4 +1,19 @@
-"""Which id has each row, in a table whose module maps ids to rows."""
+"""Which id has each row, in a table whose module maps ids to rows.
+
+In a managed-collision table, and in a subclass whose `forward` hashes or shifts its ids, a row is a
+slot. `run.rows()` then has `raw_id`, deltas have `raw_ids`, and `labels` are keyed by raw id. A
+row's raw id is:
+
+- `MCHManagedCollisionModule`: The one that has the slot now; none for the overflow slot. The counts
+  of a slot include its earlier ids'.
+- **The same with an `input_hash_func`, and other managed-collision modules**: Not known, so there
+  are no labels, and a note says so.
+- **A subclass of `nn.Embedding` or `nn.EmbeddingBag`**: The latest to be looked up there, with a
+  note if ids share rows. That takes 8 bytes a row, besides `memory`.
+
+`run.collisions` says how many ids share rows. Ids that are hashed before the table's module gets
+them are its rows, and are labelled as such.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,28 @@
 
 A pass is one call of the model, or calls of its parts until one of them repeats. Passes of parts
 that wait for the same backward pass are one step. If none comes, each is a step of its own.
+
+A step is, by the kind of loop:
+
+- **Calls the model**: One call, in training or evaluation.
+- **Calls only its parts, as through a `calculate_loss` method**: All lookups up to a backward pass,
+  however often a table is read. With no backward pass, a step ends when a table's module is called
+  again.
+- **Makes no lookup, as a graph model**: One step of an optimizer that has any of its parameters.
+- `track(model, optimizer=optimizer)`: All up to that optimizer's `step()`, so accumulation is one
+  step. Evaluation without gradients belongs to the step before it.
+- `tracker.step()`: All up to that call.
+
+In compiled code and for frozen tables, a backward pass cannot be seen to reach a lookup, so the
+optimizer's step stands in for it.
+
+## Lookups that could not train
+
+`count` and `eval_count` go by `train()` and `eval()`. Findings go by what could train: a row is
+untrained until a lookup of it is made with gradients on in training mode, or is reached by a
+backward pass. Once anything has trained, a pass whose graph is dropped with no backward pass did
+not train either. Counting waits to see which it was, for at most four more passes, and until the
+waiting ids take 1/32 of `memory` or 32 MB. After that, a pass in training mode counts as training.
 """
 
 from __future__ import annotations

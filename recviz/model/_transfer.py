@@ -1,4 +1,69 @@
-"""All that is particular to CUDA: copies to the host, their events, and the order of streams."""
+"""All that is particular to CUDA: copies to the host, their events, and the order of streams.
+
+Nothing has been run on a GPU yet. All this is tested on a stand-in for CUDA, which computes real
+values on the CPU, delays copies to the host until their event is done, refuses to mix devices,
+fails as a device does, and counts operations and waits.
+
+- **A call**: Its ids and lengths are copied to pinned memory on the lookup's stream: two
+  operations, whatever its tables. A sharded collection makes two more for its input, and a plain
+  `nn.EmbeddingBag` two for its offsets.
+- **A checkpoint**: Three operations for all the tables of one kernel and width, or for each table
+  that has its own storage. They follow the lookups' streams.
+- **Direct reads**: A plain table's first gradient is examined once, in about a dozen operations,
+  against a copy of that step's ids.
+- **Waiting**: Only if counting is more than four steps behind, and then for the oldest. A
+  checkpoint may wait for the counting, but not for the device.
+- **A device that hangs**: After 15 s with nothing delivered, `snapshot()` and `detach()` give the
+  counts that reached the host, with a note and no drift.
+- **Device memory**: None is kept. Starting values and counts are on the host.
+- **Host memory**: Up to four steps' ids may wait, even if that is more than `memory` allows. Pinned
+  buffers are used again and never freed.
+- **Counting**: A step of half a million ids or more is counted table by table on several threads:
+  the rank's share of the cores, less one.
+- **Drift**: A table too large to copy keeps a sample and its heavy rows.
+
+## When the device fails
+
+An id out of range is a device-side assert, after which every CUDA call raises. A call's ids are
+copied before its lookup, so the bad one has reached the host.
+
+- **Counts**: Every call whose copy arrived is kept. If the host had run further ahead, a note says
+  so and `exact` is false.
+- **The bad id**: The `out_of_range` finding names it, with its table and feature.
+- **Drift**: The checkpoints so far stay. `rows()` has none, since weights can no longer be read.
+- **The log**: It says "failed", with the error.
+
+## `nn.DataParallel`
+
+The replicas' calls for one batch are one step, whether you attach to the wrapper or to the model
+inside it. Each replica's share is described as a batch of its own, as a rank's is. A bare
+`nn.Embedding` must be given in its wrapper. A subclass with its own `forward` is not counted in
+replicas, and a note says so.
+
+## `ModelDeltaTracker`
+
+Reads wait for the device. Between reads:
+
+- **`ID_ONLY`**. Operations: About a dozen for a module's call, whatever its tables. Device memory:
+  A byte a row. Waits: None.
+- **The others**. Operations: About 20 for each feature of each table. Device memory: 4 bytes a row,
+  and the touched rows' states with room for the ids on their way. Waits: One a call, with a
+  warning, if the host does not know each feature's number of ids, as in a raw FBGEMM call.
+
+## CUDA graphs
+
+While a graph is being captured, hooks do nothing on the device, and recviz's threads are set not to
+disturb the capture. Replays run no hooks, so a note says that they are not counted, `exact` is
+false, and a delta tracker refuses to be read. A graph that was captured before attaching is not
+noticed.
+
+## Drift of weights that are not at rest
+
+- **`FULLY_SHARDED`, stashed weights**: Not read while they are freed or swapped out. A snapshot
+  taken then has no drift, and a note.
+- `MANAGED_CACHING`: Read from the cache where a row is there, with no flush. Not measured with
+  `prefetch_pipeline`, whose stream moves rows at any time. A delta tracker has `ID_ONLY` alone.
+"""
 
 from __future__ import annotations
 

@@ -54,6 +54,9 @@ class Changes:
 
         Drift's quantiles are over the `changed` rows, with NaN ranking highest, and from a sample
         of them unless `exact`. `non_finite` counts rows of the later one, with those `added` to it.
+
+        Columns: `table, rows, dim, changed, drift_p50, drift_p99, drift_max, non_finite, added,
+        exact`.
         """
         records = [
             (
@@ -69,6 +72,8 @@ class Changes:
 
         `drift` is the L2 distance between its two values, and `cosine` is 1 if it kept its
         direction; NaN if either has none. `top` keeps so many that moved most, with NaN first.
+
+        Columns: `row, drift, cosine, norm_before, norm_after, label`.
         """
         change = self._tables[resolve(table, dict.fromkeys(self._tables, ()))]
         if top is not None and top < 0:
@@ -226,9 +231,22 @@ def diff(
 ) -> Changes:
     """Which rows changed between two checkpoints, how far, and in which direction.
 
+    Weights are found under `state_dict`, `model` and the like, and wrappers' prefixes do not
+    matter. Matrices that are saved beside the model are compared too. `notes` names every matrix
+    that is left out, such as an optimizer's state. Tensors of one dimension are not looked at.
+
+    A table that grew is compared on the rows in common. One that shrank, changed width, is
+    quantized in a file or is on one side only is left out with a warning. A sharded module or state
+    dict must be whole in this process.
+
+    Files are read in chunks. One with a transposed or quantized tensor, or from before torch 1.6,
+    is loaded whole, and one on a web server is downloaded to a temporary file. Without
+    `allow_pickle`, files of `torch.save` are read with `weights_only=True`.
+
     Args:
-        before, after: Each a module, a state dict, or the path or URL of a `.safetensors` file, a
-            file of `torch.save`, a Hugging Face folder or its index, or a distributed checkpoint.
+        before: A module, a state dict, or the path or URL of a `.safetensors` file, a file of
+            `torch.save`, a Hugging Face folder or its index, or a distributed checkpoint.
+        after: The later one, in any of those forms.
         labels: For any table, names for its rows, as `track` takes them.
         tables: The matrices to compare. By default a module's embedding tables, or with no module,
             every matrix that has no bias beside it.

@@ -36,7 +36,7 @@ def holds_text(name: str, kind: pl.DataType) -> bool:
     if inner in _TEXT or inner.is_integer() or inner.is_float() or inner in (pl.Boolean, pl.Null):
         return inner in _TEXT
     raise TypeError(
-        f"The column {name!r} is of type {kind}. Ids are integers, text, or lists of those."
+        f"The column {name!r} is of type {kind}. Cast it to integers, text, or lists of those."
     )
 
 

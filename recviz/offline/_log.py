@@ -147,7 +147,7 @@ def _from_files(
         scans.append(lines)
     name = paths[0] if len(paths) == 1 else f"One of the {len(paths):,} files"
     lines = pl.concat(scans, how="vertical_relaxed")
-    more = [f"{len(notes) - 3:,} more lines were taken so."] * (len(notes) > 3)
+    more = [f"{len(notes) - 3:,} more lines were taken for titles or headers."] * (len(notes) > 3)
     return Log(lines, name, kinds[0] == "CSV", height or None, [*notes[:3], *more])
 
 

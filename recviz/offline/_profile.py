@@ -325,6 +325,28 @@ def profile(
 
     Each id gets a row, in the ids' order, and `raw_id` in `Run.rows` says which.
 
+    The Run has no drift or health. A log that is not in time order is sorted, through temporary
+    files if it is large. Without `rows`, the heatmap of a long log comes from a sample and says so.
+    polars' own buffers come on top of `memory`, about 350 MB for CSV. Arrow's streaming format is
+    read whole.
+
+    How a file is read:
+
+    - A title above the header, empty rows, another letter case in the header and gzip make no
+      difference. A line that might have been data is named in a note.
+    - A CSV column of plain integers, `7.0` included, gives integers. Among other text, ids are kept
+      as written, so `007`, `7.0` and `7` differ.
+    - An empty cell is an empty bag. `NA` and `null` are ids like any other.
+    - `[1, 2]` and `['a' 'b']` are lists. For cells such as `a|b` or `a b c`, it asks for
+      `list_separator`.
+    - A stray `"` is part of its cell's text, if its line has the right number of cells.
+    - If `time` is a field in a list of events, such as `events.ts`, each event is a line.
+    - Dates in a usual spelling are read, and shown in UTC if they have a zone. So are numbers such
+      as `20141021`, `2014102100` and `14102100`, and Unix times from 1985 on. If day and month
+      could be either way round, it asks for `time_format`.
+    - A line with too many cells or no time, a missing column, and text that is not UTF-8 are errors
+      that say so.
+
     Args:
         source: A polars or pandas frame, a LazyFrame, or files of Parquet, Arrow, CSV or JSON
             lines: a path, a folder, a pattern, or a list of those. A line is an example.

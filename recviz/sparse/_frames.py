@@ -22,6 +22,12 @@ def to_kjt(frame: pl.DataFrame, features: Sequence[str]) -> KeyedJaggedTensor:
     An integer column gives bags of one id; a `List` or `Array` column of integers gives a bag per
     cell, in order. A null cell is an empty bag, and a null inside a list is left out. Values are
     int64 and lengths int32, on the CPU, and share no memory with the frame.
+
+    Other types of column raise `TypeError`. A missing or repeated column, or an id beyond int64,
+    raises `ValueError`.
+
+    A frame without rows gives a KJT of stride 0. TorchRec's unsharded `EmbeddingBagCollection`
+    raises `IndexError` on that, but accepts it after `dedup`.
     """
     if not isinstance(frame, pl.DataFrame):
         raise TypeError(

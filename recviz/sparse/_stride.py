@@ -54,6 +54,11 @@ def keep_stride(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
     not in key order. The result keeps its stride through flattening, `tree_map`, `to`, fake
     tensors and export, and has its inverse indices put in key order. It shares the other tensors
     with `kjt`, which is left as it was. Every leaf is a tensor, never None.
+
+    The stride is read from a leaf's shape, so it can be dynamic. `to` and `pin_memory` keep the
+    subclass; `split` and `permute` give plain KJTs. A program exported with such a batch expects
+    one, and loading it needs `recviz.sparse` imported. `recviz.deploy.export` sets the dynamic
+    sizes for you.
     """
     require_kjt(kjt)
     if isinstance(kjt, KeepStrideKJT):

@@ -105,6 +105,12 @@ def dedup(
     those features are equal. Other features are deduplicated alone. A batch that is variable
     already is expanded first. Dtypes and device are kept, and `kjt` is left as it was. The result
     has been through `keep_stride`.
+
+    Weights that require gradients are refused, because a merged bag has only one set to send them
+    to.
+
+    `KeyedJaggedTensor.split` and `permute` drop `inverse_indices`. Call them before `dedup`, or
+    after `expand`.
     """
     if torch.compiler.is_exporting():
         raise RuntimeError(

@@ -169,7 +169,7 @@ class PartWriter:
         return MANIFEST in names_in(self.folder)
 
     def write_rows(self, summary: Summary, progress: Json) -> None:
-        """`progress` has those keys of `part` in docs/format.md that only the job can know."""
+        """`progress` has those keys of the format's `part` that only the job can know."""
         size = _folder.write(self.folder, summary, self._now(progress))
         self._part.update(rows_steps=summary.steps, rows_bytes=size, rows_written=time.time())
 

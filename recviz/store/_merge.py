@@ -3,6 +3,34 @@
 Row shards follow one another. Column shards all see the same lookups, so one of them counts, and
 their squared drifts add up. Replicas each see their own batches, so their counts add up, and they
 share one drift. In 2D sharding, each row or column shard has replicas.
+
+Ranks are merged by how the table is sharded:
+
+- **Table-wise**. Counts: From the rank that holds the table, which gets every rank's ids. Drift:
+  From that rank.
+- **Row-wise, table-row-wise**. Counts: From each shard, as global rows. Drift: From each shard.
+- **Column-wise**. Counts: Once, though each shard gets every id. Drift: The shards' squares add up.
+- **Data-parallel, DDP**. Counts: Summed over the ranks. Drift: From one replica.
+- **2D**. Counts: As above within a group of ranks, and summed over the groups. Drift: From one
+  group.
+- **FSDP2, `DTensor`**. Counts: Summed over the ranks; ids that are replicated count once. Drift:
+  From the rank that stores the row, or the columns.
+
+Strides, lengths and duplication describe each rank's own batches, before they are exchanged.
+
+## Limits
+
+- A table is not `exact` if it needs a missing rank, or if it is spread over ranks that last wrote
+  at different steps, as after a failure. Its findings stay while they are within a tenth of each
+  other. Without all its column shards it has no drift.
+- `tracker.snapshot()` on one rank shows that rank alone, under the same rules.
+- A heavy row of a data-parallel table whose counts are sampled may be unknown to some ranks. Its
+  `count_from` is then the last step, and its count a lower bound.
+- Checkpoints come at most every 16 steps after the first few. For a table on several ranks, earlier
+  lines of `drift()` come from a sample of about 256 rows a shard. For a `DTensor`, those are rows
+  that the rank both stores and has looked up.
+- Staleness compares the writer's clock with the reader's.
+- Tested with two and four gloo ranks on one machine.
 """
 
 from __future__ import annotations

@@ -140,7 +140,7 @@ def _failures(ranks: Sequence[RankState], parts: Mapping[int, Json]) -> Iterator
             "or out of memory. Later lookups are left out."
         )
     if waiting and not (causes or stale):
-        yield "A collective failed, and the log does not show which rank brought that about."
+        yield "A collective failed, and the log does not show which rank caused it. See stderr."
     yield from (_failure(*each) for each in killed.items())
     if waiting:
         yield (
@@ -181,7 +181,10 @@ def rank_notes(ranks: Sequence[RankState], parts: Mapping[int, Json], alone: boo
         )
         notes.append(Note("ranks", text))
     elif missing:
-        text = f"{spans(missing)}: missing. Nothing was written, so those lookups are left out."
+        text = (
+            f"{spans(missing)}: missing. Nothing was written, so those lookups are left out. "
+            "Check that every rank calls `track` with this `log_dir`, and can write there."
+        )
         notes.append(Note("ranks", text))
     return notes
 

@@ -3,7 +3,7 @@
 Totals and histograms stay whole. Each sample is thinned to the rank's share of the job's, so that
 hundreds merge in a moment. Records are packed, since Parquet takes far longer to open than these
 take to read. They are stored byte by byte: every record's first byte, then every second, and so on.
-That compresses in a quarter of the time, and better. See docs/format.md.
+That compresses in a quarter of the time, and better. See docs/reference/format.md.
 """
 
 from __future__ import annotations

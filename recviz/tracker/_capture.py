@@ -1,4 +1,30 @@
-"""The training thread's part: it queues the model's events, and stops for checkpoints."""
+"""The training thread's part: it queues the model's events, and stops for checkpoints.
+
+On the CPU, the same steps give the same Run, also past `memory` and whoever watches them.
+
+- **A variable batch that TorchRec mishandles**: A warning with the cause.
+- **Sharding, quantizing or resizing**: Attach afterwards. A later change gets a warning, and
+  `exact` false.
+- `torch.compile`: Works, with `fullgraph=True` too. Attaching clears compiled code, which would
+  ignore new hooks, so the model compiles once more.
+- `torch.export`, `torch.fx`, `torch.jit.trace`, `torch.jit.script`: They count nothing, and leave
+  no trace of recviz in their result, whose calls are not counted.
+- `nn.DataParallel`: Its replicas' calls are one step.
+- `copy.deepcopy`, `torch.save`: The copy is not tracked, and loads without recviz.
+- **Moving, casting**: State follows the table. Drift includes the change.
+- **Counting falls behind**: The step waits for it. No lookup is lost.
+- **A pipeline that looks up a batch early**: Those lookups count in that batch's step, so the last
+  step may be one that has yet to train.
+- `free_features_storage_early`: The batch is copied before the pipeline frees it.
+- **DataLoader workers, and other forks**: They may use the model, and polars: tracking, logging and
+  the live dashboard start no thread pool of polars'. A Run's frames do, so use `spawn` for workers
+  that need polars after you have read one. A child's `snapshot()` is empty, with a note.
+- **Ctrl-C**: A call is counted whole or not at all, and a `reset()` is done or not begun. After an
+  interrupted `detach()`, call it again; Python's exit also completes a log.
+- **A fault inside recviz**: One `RecvizWarning`, a note in the Run and the dashboard, and `exact`
+  false for the tables that lost lookups. Training goes on. The `recviz` logger has the traceback at
+  debug level.
+"""
 
 from __future__ import annotations
 

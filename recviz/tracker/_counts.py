@@ -206,7 +206,7 @@ class ModelCounts:
         remapped = {t.name: t.remapping for t in tables if t.remapping and t.is_remapped}
         if shared := [name for name, remapping in remapped.items() if remapping.is_shared]:
             names = listing(shared)
-            yield f"Ids share rows of {names}. A row's `raw_id` and label are the latest's."
+            yield f"Ids share rows of {names}. A row has its latest id's `raw_id` and label."
         labelled = (name for name in remapped if name in self._setup.labels)
         if unknown := [name for name in labelled if not remapped[name].is_readable]:
             names = listing(unknown)

@@ -1,4 +1,27 @@
-"""How a process that writes a log ends: by an exception, an exit status or a signal."""
+"""How a process that writes a log ends: by an exception, an exit status or a signal.
+
+Ranks in trouble are named in `run.notes` and at the top of the dashboard, likely causes first:
+ranks with an error of their own, the earliest first, and then stale ones. An error in a collective
+is what the waiting ranks get, so if there is nothing else, the note says that the log does not show
+the cause.
+
+A job that is alive but has not stepped for 25 s, and for ten of its steps' lengths, says since
+when. It names a rank that is behind all the others, or that has stopped writing while they wait.
+Endings are seen like this:
+
+- **An exception**: If it ends the script, or passes through `with recviz.track(..)` or a `finally`
+  that detaches. One after which training went on, as in a retry, is no failure.
+- `sys.exit(status)`: While attached. With a `log_dir`, recviz wraps `sys.exit`, since Python hides
+  the status from what runs at exit.
+- **`raise SystemExit(status)` or `exit(status)` outside `with`; any failure after the process's
+  last log was detached**: Under `recviz run`; or with a directory, the compiled loops and glibc.
+- **SIGTERM, SIGHUP**: With Linux and a directory, if the signal has no handler when `track` is
+  called; otherwise the rank turns `stale`. `faulthandler` traces them, which changes neither what
+  they do nor how soon.
+
+`torch.multiprocessing.spawn` turns a rank's exception into an exit status. Use `with` to log the
+error itself.
+"""
 
 from __future__ import annotations
 

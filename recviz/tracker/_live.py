@@ -136,24 +136,29 @@ class _Moment:
         return replace(whole, row_stats=RowStats.merged([whole.row_stats, others]))
 
 
-def _all_stats(summary: Summary, counts: ModelCounts) -> tuple[Summary, list[Any]]:
-    return summary, [(tracked, tracked.counts.all_stats()) for tracked in counts.tables]
-
-
 def _without_weights(counts: ModelCounts, tracked: TrackedTable) -> TableSummary:
     """With all its rows."""
     unread = RowsRead(tracked.choose(), Usage(tracked.table.traits()))
     return replace(tracked.summary(unread, counts.steps), row_stats=tracked.counts.all_stats())
 
 
-def _part_in_turns(capture: Capture) -> Generator[None, None, Summary]:
-    """This rank's part of the run, up to date, with the drift of every row."""
+def _part_in_turns(
+    capture: Capture, tables: Collection[int] | None = None
+) -> Generator[None, None, Summary]:
+    """This rank's part of the run, up to date, with the drift of every row of `tables`, or all."""
+
+    def all_stats(summary: Summary, counts: ModelCounts) -> tuple[Summary, list[Any]]:
+        chosen = counts.tables if tables is None else [counts.tables[at] for at in tables]
+        return summary, [(tracked, tracked.counts.all_stats()) for tracked in chosen]
+
     try:
         moment = _Moment(capture, is_at_rest=True)
-        (summary, every), whole = moment.summary(None, _all_stats, search=0).result(), []
+        (summary, every), whole = moment.summary(tables, all_stats, search=0).result(), []
         for table, (tracked, stats) in zip(summary.tables, every, strict=True):
             whole.append((yield from moment.whole_table(tracked, table, stats)))
-        return summary.with_tables(whole)
+        named = {table.name: table for table in whole}
+        totals = tuple(named.get(table.name, table) for table in summary.totals)
+        return replace(summary, totals=totals, tables=tuple(whole))
     except DeviceStuck as error:
         note = Note("not_counted", f"{error} The latest lookups and drift are left out.")
         return capture.owner.ask(partial(_counts_alone, capture, note)).result()
@@ -223,7 +228,8 @@ def _nearest(
 
     if len(table.stored) < table.rows or not table.has_all_columns:
         raise ValueError(
-            f"This rank holds only part of {table.name!r}, so its rows cannot be compared."
+            f"This rank holds only part of {table.name!r}, so its rows cannot be compared. "
+            "Load its weights into an unsharded model, and track that."
         )
     target, touched = torch.div(*unit_rows(np.array([row]))), touched[touched != row]
     for span in blocks(table, len(touched)):
@@ -301,21 +307,18 @@ class LiveRun:
     def snapshot(self) -> Summary:
         return self._for_users(self.part())
 
-    def snapshot_in_a_pause(self) -> Future[Summary]:
-        """Drop it if one `poll` does not finish it: training has gone on."""
+    def summary(self, tables: Collection[int] | None) -> Future[Summary]:
+        """With `tables`, or all: at rest as in a snapshot, and otherwise from some of their rows."""
 
-        def work(capture: Capture, _: bool) -> Generator[None, None, Summary]:
-            return self._for_users((yield from _part_in_turns(capture)))
-
-        return self._job(work, self.snapshot)
-
-    def summary(self, tables: Collection[int]) -> Future[Summary]:
-        """With the summaries of `tables`, from a bounded set of their rows."""
-
-        def work(capture: Capture, is_at_rest: bool) -> Any:
-            return _Moment(capture, is_at_rest).summary(
-                tables, lambda part, _: self._for_users(part)
-            )
+        def work(capture: Capture, is_at_rest: bool) -> Generator[None, None, Any]:
+            turns, version = _part_in_turns(capture, tables), capture.version
+            try:
+                while is_at_rest and capture.version == version:
+                    yield next(turns)
+            except StopIteration as end:
+                return self._for_users(end.value)
+            moment = _Moment(capture, is_at_rest=False)
+            return moment.summary(tables, lambda part, _: self._for_users(part))
 
         return self._job(work, self.snapshot)
 

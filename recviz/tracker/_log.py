@@ -1,4 +1,28 @@
-"""Writes one rank's part of a run to a log directory as training goes, and how it ended."""
+"""Writes one rank's part of a run to a log directory as training goes, and how it ended.
+
+recviz adds no server, and no collective to the training step. While attaching, the ranks agree on a
+name for the attempt through `torch.distributed`'s store, which waits for no rank. Each rank writes:
+
+- **Its summary**. When: Every 2 to 4 s, or that much for each 20 tables of a larger model; and when
+  steps pause. With: Totals, features, heatmaps, the hottest rows and samples of the rest.
+- **All its rows**. When: With a summary, once 50 times their last cost or ten minutes have passed;
+  and at the end. With: Every count. Until the end, drift for only the heavy, watched and sampled
+  rows.
+- **A sign of life**. When: After 30 s with neither. With: Which step it has reached.
+
+- Between steps, a rank reads the weights of a bounded set of rows. Threads of its own do the rest.
+- Summaries come at multiples of a power of two of steps, chosen by how long a step takes. So ranks
+  choose the same steps, and each keeps its last four for a reader to find one that all have.
+- The end is `detach()`, or Python's exit. After `kill -9`, each rank's last complete write remains.
+- Each write replaces an earlier one, so disk use follows the touched rows and not the steps.
+- A full or unwritable disk warns once. Training and tracking go on, and so does writing when it
+  can, also into a folder that was deleted. If the last write fails, that warns too.
+- `track` never waits for the directory. `detach()` waits 4 s for one that has taken no write, and
+  60 s for one that has stopped answering. It then warns, and the write goes on until Python exits.
+- Each start of the job gets a folder `attempt-<number>-<id>`. `load` and `show` take the latest,
+  say that there are others, and say how the one before ended if it failed. Give an attempt's or a
+  rank's folder to open that alone.
+"""
 
 from __future__ import annotations
 

@@ -40,12 +40,12 @@ DEVICE_FAILED = Unseen("the device failed before the last of them reached the ho
 
 class Closed(RuntimeError):
     def __init__(self) -> None:
-        super().__init__("The tracker was reset or detached while its rows were read.")
+        super().__init__("The tracker was reset or detached while its rows were read. Ask again.")
 
 
 class DeviceStuck(RuntimeError):
     def __init__(self) -> None:
-        super().__init__("A device has stopped delivering.")
+        super().__init__("A device has stopped answering.")
 
 
 class CopiedCall(NamedTuple):

@@ -1,4 +1,44 @@
-"""Gives each table its share of the user's `memory`, once, when the tracker is attached."""
+"""Gives each table its share of the user's `memory`, once, when the tracker is attached.
+
+All state is on the host, and does not grow with the number of steps: the heatmap's columns merge as
+the run lengthens. Each table gets its share of `memory` when you attach. Shares are equal, except
+that what a table cannot fill, even with every row touched, goes to the others. So among many vast
+tables, a busy one can be sampled while the rest have room: raise `memory`, or `skip` tables.
+
+- **Ids and rows waiting to be counted**: Up to 1/16 of `memory`, at most 64 MB.
+- **Counts**: Up to 60 bytes a touched row. A table of up to 4 million rows may add an index of 4
+  bytes a row.
+- **Starting values**: A copy of each table that fits, smallest first; for the others, the touched
+  rows.
+- **Samples of lookups**: Up to 256 bytes a touched row and 1/16 of `memory`.
+- **The timeline's samples, and two checkpoints' rows for health**: Up to 1/20 and 1/16 of `memory`.
+- **Heatmap, history and heavy rows**: About 400 KB a table. Where that is over 3/8 of `memory`, the
+  excess comes on top.
+
+Labels are not charged to `memory`. Counting and taking a snapshot need temporary memory besides:
+several times the buffer, and about 60 bytes a touched row. `detach()` and `reset()` free the
+starting values at once.
+
+## Past `memory`
+
+When a table fills its share, it keeps starting values for half as many rows, as often as needed.
+After that it does the same with counts. A note gives each sample's share and size. **Heavy and
+watched rows are never dropped**, and skew, the hottest rows, maximum drift and findings combine
+them with the sample.
+
+A row outside the sample that turns heavy later is noticed once it takes about one lookup in 4,096.
+`rows()` then says what is known of it; both columns are null for a row that was known all along.
+
+- `count_from`: Its lookups before this step, and some in it, are not counted.
+- `drift_from`: Its drift is from its value before this step: the next checkpoint, at most 128 steps
+  on.
+
+The dashboard's lists mark such figures with `*`.
+
+Reading new rows as they come costs a step time, and on a GPU a wait. So a table that is not copied
+gives its sample when you attach if it is on a GPU, or if it is large and the sample has at least
+one row in 16. On a GPU, its heavy rows outside that sample always have a `drift_from`.
+"""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ from recviz.count._records import (
     drift_point,
 )
 from recviz.count._rows import PairCounts
-from recviz.count._samplers import LEAST_HEAVY, distinct, in_sample, least
+from recviz.count._samplers import LEAST_HEAVY, distinct, in_sample
 from recviz.count._summary import Field, ShardLoad, TableSummary, TableTotals, WeightChecks
 from recviz.model import Table
 from recviz.model._remapping import LearnedRemapping
@@ -43,11 +43,10 @@ from recviz.model._weights import floats
 from recviz.tracker._history import History, Measurement, Movement, Usage
 from recviz.tracker._initial_rows import InitialRows, KeptRows
 from recviz.tracker._plan import TablePlan
+from recviz.tracker._search import Search
 
 # How many rows a snapshot compares, of a table that has had no id.
 _CHECKED_ROWS = 1 << 16
-# How many of the rows that have moved most, or are not finite, a search keeps in sight.
-_SUSPECTS = 50
 
 
 class RowsToRead(NamedTuple):
@@ -115,19 +114,11 @@ class TrackedTable:
         self._spaced = np.arange(spaced) * (table.held - 1) // max(spaced - 1, 1)
         local = np.array([] if padding is None else [padding - table.first_row], np.int64)
         self._padding = local[table.stores(local)]
-        # Where the search goes on, and what it has found. No snapshot or checkpoint uses these,
-        # since they depend on who watches.
-        self._searched, self._suspects = 0, local[:0]
+        self._search = Search()
 
     @property
     def _drift_level(self) -> int:
         return int(max(self.counts.store.level, self.initial.level))
-
-    def _next_to_search(self, values: int) -> np.ndarray:
-        touched = self.counts.store.records["row"]
-        rows = min(max(values // max(self.table.dim, 1), 1), len(touched))
-        start, self._searched = self._searched, (self._searched + rows) % max(len(touched), 1)
-        return touched[np.arange(start, start + rows) % max(len(touched), 1)].astype(np.int64)
 
     def choose(self, trained_steps: int = 0, accumulation: int = 1, search: int = 0) -> RowsToRead:
         """With further rows of up to `search` values."""
@@ -137,7 +128,9 @@ class TrackedTable:
             # A few rows may be learning all the same, and lookups find them sooner than rows do.
             named.append(counts.lookup_sample.items[-counts.row_sample.most // 2 :, 1])
         if is_search := bool(search and counts.row_sample.level and self.has_drift):
-            named += [self._suspects, self._next_to_search(search)]
+            named.append(
+                self._search.next_rows(counts.store.records["row"], search // self.table.dim)
+            )
         rows = distinct(np.concatenate(named))
         return RowsToRead(rows, heavy, self.has_drift, trained_steps, accumulation, is_search)
 
@@ -319,8 +312,7 @@ class TrackedTable:
         listed = in_sample(rows, every.level)
         listed[np.searchsorted(rows, heavy)] = listed[followed] = True
         if read.choice.is_search and now:
-            worst = least(np.nan_to_num(-every.drift, nan=-np.inf), _SUSPECTS)
-            listed[worst], self._suspects = True, rows[worst]
+            listed[self._search.keep_worst(rows, every.drift)] = True
         listed &= every.lookups > 0
         stats = every[listed]
         estimated = estimates(totals, stats, popularity_of_groups(counts.reached), counts.untrained)
@@ -373,6 +365,7 @@ class TrackedTable:
         self, summary: TableSummary, stats: RowStats, began_broken: bool
     ) -> TableSummary:
         """With every row that is kept, measured at the summary's step, and what they make exact."""
+        self._search.keep_worst(stats.row - self.table.first_row, stats.drift)
         point = self._drift_point(stats, summary.steps, summary.touched, summary.sample_level)
         earlier = [old for old in summary.drift if point is None or old.step < point.step]
         checks, non_finite = summary.weight_checks, int(np.count_nonzero(~np.isfinite(stats.drift)))

@@ -64,16 +64,26 @@ def track(
 ) -> Tracker:
     """Record every embedding lookup of `model` from now on, without changing its training.
 
+    It returns a `Tracker`. Losses and weights are bit-identical with and without it, and it draws
+    no random number. A fault inside recviz gives one `RecvizWarning` and a note, and training goes
+    on.
+
+    `load_state_dict` before any training makes the loaded weights the start of drift. After that,
+    drift includes the change, and a note says so.
+
     Args:
         model: A PyTorch, TorchRec or FBGEMM model. Attach after sharding or quantizing it.
         labels: For any table, names by the ids that the model is given: a sequence, a dict, or a
-            frame of `row` and `label`. Any unambiguous dotted suffix names a table.
+            frame of `row` and `label`. Any unambiguous dotted suffix names a table. Bytes are
+            read as UTF-8, keys may be text as from JSON, and a missing value is no label. A table
+            may have 15 million, or one for each 64 bytes of a larger `memory`.
         skip: Tables or modules to leave out, by any dotted part of their name.
         log_dir: The path or URL where each rank writes as training goes, for `load` and `show`.
         memory: The most that the tracker keeps, in bytes or as text such as "500MB". Past it,
             drift and then counts are kept for the heavy and watched rows and a sample of the
             others, and the Run says so.
         watch: For any table, rows or labels whose `history` is kept besides the hottest rows'.
+            Up to 1,000 in all, or one for each 40 KB of a larger `memory`.
         manual_steps: End steps only on `Tracker.step()`, from the first one on.
         optimizer: End steps at this optimizer's `step()`.
         fields: For a table that serves several fields by offsets, each one's name and number of
@@ -164,7 +174,10 @@ class Tracker:
         self._end(uncaught(), is_exiting=True)
 
     def snapshot(self) -> Run:
-        """An immutable Run, up to date at this call; after `detach`, as it stood then."""
+        """An immutable Run, up to date at this call; after `detach`, as it stood then.
+
+        It works from any thread, and in a signal handler.
+        """
         with _importing:
             from recviz.analysis._run import Run
             from recviz.store._reader import Stored
@@ -204,11 +217,17 @@ class Tracker:
         Its names are `<table>/<measure>`. `lookups`, `touched`, `touched_share` and `out_of_range`
         are so far. Drift and health are from the last checkpoint, and absent before the first.
         With several ranks, they are this rank's.
+
+        It reads no weights and waits for no device. Drift is `drift_p50`, `drift_p99` and
+        `drift_max`, and health has the columns of `Run.health`.
         """
         return self._live.metrics()
 
     def step(self) -> None:
-        """End the current step. After the first call, nothing else ends one."""
+        """End the current step. After the first call, nothing else ends one.
+
+        Use it for gradient accumulation, or to keep evaluation from taking steps.
+        """
         if self._capture is not None:
             self._capture.events.end_step()
 

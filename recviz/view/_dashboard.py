@@ -52,6 +52,10 @@ class Dashboard:
 
         Empty if nothing is selected. All dashboards of one tracker share a selection. Where the
         front end has no subshells, one that is made while a cell runs arrives when that cell ends.
+
+        The browser lists the 200 hottest, and this has them all. Choosing another table clears it.
+        So does a new tracker in the same cell or of the same variable, and the old dashboard's
+        `selection` then warns.
         """
         from recviz.view._selection import no_rows
 

@@ -1,4 +1,26 @@
-"""The dashboard's one loop: it asks its source for what is visible, and sends that if it is new."""
+"""The dashboard's one loop: it asks its source for what is visible, and sends that if it is new.
+
+- **Totals** are sent twice a second, as steps allow, and not while nothing changes.
+- **The chosen table's charts** come with every frame if that is cheap, and at least with every
+  third. While training runs, only the open tab's are made, where the kernel can hear which that is.
+- **Other tables' skew, drift and findings** are renewed in turn, each within 20 s.
+- **Every touched row is checked in turn** for NaN and explosions: a million weights with each
+  renewal, or each write to a log. The worst 50 rows stay in sight. Rows whose counts did not fit in
+  `memory` are not checked, and the dashboard says so.
+- **At rest, the dashboard shows a snapshot.** That is at the end of a cell, also after an error,
+  and when training pauses for three steps' lengths. A pause is at least 0.5 s, and as much again
+  for each 100 tables. If training goes on, the snapshot is dropped.
+- **A frame** is about 40 KB, and at most 300 KB. plotly.js is sent once for each kernel. A frame's
+  cache curve uses up to 131,072 traced lookups.
+- **Neighbours** are read between steps, for at most 30 ms of each.
+- **The static picture** has the findings and the four busiest tables. It is redrawn at rest, and
+  every 15 s for a running job, or less often if that has hundreds of ranks. JupyterLab stops taking
+  it once the page is reloaded, so it carries its step and time. A label that no installed font can
+  draw gives way to its row's number.
+- **A path** is watched on a thread, which reads only the ranks that have written, and rests nine
+  times as long as it works. For a job of many ranks, features and the other tables' figures come
+  with each static picture. A finished job is checked every 3 s for a restart.
+"""
 
 from __future__ import annotations
 

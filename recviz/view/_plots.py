@@ -127,7 +127,11 @@ def titled(figure: go.Figure, title: str, *remarks: str) -> go.Figure:
 
 
 class Plots:
-    """The figures of one Run. A figure's subtitle says when its numbers are estimates."""
+    """The figures of one Run. A figure's subtitle says when its numbers are estimates.
+
+    They are plotly figures. In an exported notebook they load plotly.js from plotly's own site, and
+    GitHub does not draw them.
+    """
 
     def __init__(self, stored: Stored) -> None:
         self._stored, self._summary = stored, (summary := stored.summary())
@@ -332,6 +336,9 @@ class Plots:
 
         The components are those of the start and present values together. The last trace has the
         present positions, with the rows as `customdata`.
+
+        The subtitle gives the share of the variance that is shown. When that is small, rows that
+        look close may not be.
         """
         summary = self._one(table)
         flat = _views.row_map(summary.vectors)

@@ -136,7 +136,7 @@ class Selection:
         choice, row = question.get("choice"), question.get("row")
         rows = yield from self._rows(question.get("table"))
         if rows is None:
-            yield {"failure": "This table's rows are not to be had any more."}
+            yield {"failure": "This table's rows are gone. Run the dashboard's cell again."}
             return
         parts: Iterator[Json | None] = iter([{}])
         if is_below(row, rows.table.rows):

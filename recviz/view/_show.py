@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 
 class Following(Dashboard):
-    """The dashboard of a saved run or a `log_dir`, which follows what is written there."""
+    """The dashboard of a saved run or a `log_dir`, which follows what is written there.
+
+    A restarted job replaces the earlier one on screen. Following also stops when you run the cell
+    again, if the front end gives its cells ids, as JupyterLab does. Cells that show one path share
+    one reader.
+    """
 
     def __init__(self, path: Place, display: bool) -> None:
         self._path = path

@@ -147,9 +147,7 @@ class TrackerSource(RunSource):
         return max(_TICK - cost, min(cost, _TICK / 2))
 
     def summary(self, tables: Collection[int] | None, for_user: bool = False) -> Future[Summary]:
-        if tables is not None:
-            return self._live.summary(tables)
-        return Future.of(self._live.snapshot()) if for_user else self._live.snapshot_in_a_pause()
+        return Future.of(self._live.snapshot()) if for_user else self._live.summary(tables)
 
     def totals(self) -> Summary:
         return self._live.totals()

@@ -56,6 +56,8 @@ class Worth(Report):
         `train_gain` the same for the training loss. `gain_error` is one standard error, or null if
         the loss is one steady number. Beyond noise, a gain makes the `verdict` "needed" and a fall
         "harmful", or "memorised" if training gains. Otherwise it is "no effect".
+
+        Columns: `table, rows, bytes, gain, gain_error, train_gain, verdict, field`.
         """
         return effect_frame(self._tables).drop("min_count", "max_count")
 

@@ -1,4 +1,95 @@
-"""What looks wrong in a run, in plain sentences. docs/findings.md lists the thresholds."""
+"""What looks wrong in a run, in plain sentences.
+
+A healthy run has no `error` and no `warning`. An `info` is worth knowing. Each kind is listed with
+its severity, when it is reported, and what its `value` is.
+
+- `non_finite` (error): A touched row holds NaN or infinity. An `eps` that is 0 in float16 is named
+  as the cause. `step` is the earliest in which that can have begun, or null if too few rows were
+  read to tell. Value: Rows.
+- `not_learning` (error): A trainable table was used in 20 training steps, and none of the rows that
+  were read has moved. With gradient accumulation, it waits for at least two updates. It is `info`
+  if its updates had shrunk to a millionth of a row by then. Value: Steps.
+- `out_of_range` (error): Any id lies outside its table. The message says what the module does with
+  it. Value: Ids.
+- `exploding` (warning): A row has moved by 30 times the usual size of a row. That size is the
+  hottest rows' largest norm at the start, or √dim if that is more. `step` is the checkpoint by
+  which it had gone a tenth of the way. `row` is set if under a tenth of the rows have grown. Value:
+  Norm.
+- `vanishing` (warning): The hottest rows' median norm is under 0.3% of what it has been. Value:
+  Share.
+- `precision` (warning): In float16 or bfloat16, 30% of the values of hot rows with 20 lookups have
+  never changed. Value: Share.
+- `overwritten` (warning): After a `load_state_dict` that recviz saw, half of the rows with no
+  lookup were replaced by the first step. It needs a copy of the table within `memory`. Value:
+  Share.
+- `ids_differ` (warning): Ids are numbered another way than in the baseline, or outside training
+  than in it. Value: Score.
+- `feature_differs` (warning): Against a baseline, one id's share of a feature's lookups is 30
+  points higher, or its share of empty bags is. Or its bags are twice or half as long, or it or its
+  table is missing. Value: Share, or length.
+- `learning_differs` (warning): Against a baseline, a table is frozen or has not moved; its first
+  and highest learning rates are both 5 times off; or it starts from random rows where the
+  baseline's were trained. If a rate is not known, drift at the same step stands in. Value: Ratio.
+- `lost_bits` (warning): Ids seem to have passed through a float: 95% of 50 or more distinct ids are
+  even. It looks at all ids, and at those too large for each type of float. Hashing into an odd
+  number of rows hides this. Value: Share.
+- `fields_overlap` (warning): Two neighbouring columns of a table's ids have ranges of rows that
+  overlap, by under 30% of both. Value: Pairs.
+- `same_batches` (warning): In a job's log, every rank began with the same 512 ids of each feature.
+  Value: Ranks.
+- `shift` (warning): A feature's ids, lengths or empty bags broke with its own past around `step`.
+  Value: Share.
+- `untrained_served` (warning): 5% of a table's or field's lookups outside training hit rows not
+  trained since tracking began. It is `info` after a warm start. It is also `info` if that is under
+  half of the lookups, and those rows are under half as long as the hottest. One last batch in
+  training mode is taken for a step that was cut short. Value: Share.
+- `hot_row` (warning): One row takes over half of a table's or field's lookups with 500 ids in use,
+  or over 80% with 100. It is `info` if the row gets no gradient, as masked padding. Value: Share.
+- `collision_overflow` (warning): A managed-collision table's overflow slot takes 25% of its
+  lookups. Value: Share.
+- `collisions` (warning): In a table that hashes its ids, 10% of the lookups are displaced. Value:
+  Share.
+- `collapse` (warning): The rows use few directions: their effective rank is at most 30% of the
+  dimension, or their mean cosine is 0.9, or the hot rows' is 0.95. Tables of under 8 dimensions and
+  rows that explode are not judged. It is `info` if the rows only added a direction or two to their
+  random start, as a click model's do. Value: Cosine, or rank.
+- `replicas_differ` (warning): In a job's log, the ranks' copies of a table differ in 64 evenly
+  spaced rows or in their hottest. 2D sharding, whose copies differ between syncs, is left out.
+  Value: Difference.
+- `empty_feature` (warning): 95% of a feature's bags are empty; or it has had no id for 10 steps and
+  10 times its usual gap. Value: Share, or steps.
+- `imbalance` (warning): One rank does twice the lookups a step of the others' mean. Value: Ratio.
+- `moved_without_lookup` (info): Half of the sampled rows with no lookup, and at least 3, moved in
+  two intervals in a row between checkpoints. Value: Share.
+- `padding_row` (info): An `nn.Embedding`'s padding row is read and is not zero, or a padding row
+  moves; or the padding id comes alone in a table that also reads longer bags. That is a warning if
+  it has a label like an item's. Value: Norm, drift or share.
+- `unused_rows` (info): At most 10% of a table's rows are expected ever to be touched, and the rest
+  hold 1 MB. Value: Bytes.
+- `unused_dims` (info): A quarter of 16 dimensions or more hold 95% of the variance of the touched
+  rows, or of the hot ones. Value: Dimensions.
+- `duplication` (info): A feature's non-empty bags appear twice in a batch on average, merging them
+  would save 10% of the model's lookups, and all its collections take a variable batch. Value:
+  Share.
+- `second_epoch` (info): A table of rare ids is in its second epoch, and may memorise. By `step`,
+  99% of its trained rows had come, and then new ones stopped at once. Training went on a quarter as
+  long again, and most rows have at most 4 lookups an epoch. Value: Share.
+
+## What holds for all kinds
+
+- The frame has a line for each table. The dashboard and the printed summary show three or more with
+  the same advice as one: the worst, with the others' names.
+- `track(model, mute=["unused_rows"])` leaves kinds out wherever that run is shown, and
+  `run.findings(mute=...)` overrides it. The dashboard's Mute button hides a kind in that view.
+- Shares of lookups or bags need at least 100 of them, and `untrained_served` 20.
+- Verdicts on rank and dimensions need twice as many rows as columns, and on cosine 20 rows.
+- Rows expected ever to be touched are Chao's estimate, from the rows seen once and twice, so a
+  short run over a large table is not reported.
+- Checks that need every lookup stay quiet for a table that lacks some, such as a missing rank's.
+
+A start counts as warm if recviz saw weights loaded, if an optimizer had stepped on them, or if the
+hottest rows began longer than others or more alike than chance.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,20 @@
-"""Findings about a table beside its twin in a good run, or about serving beside training."""
+"""Findings about a table beside its twin in a good run, or about serving beside training.
+
+A baseline adds `ids_differ`, `feature_differs` and `learning_differs`. A warning about the model's
+design, such as `hot_row` or `untrained_served`, becomes `info` if the baseline has it too. Tables
+pair as in `Run.compare`, and either side may be a profile.
+
+`ids_differ` asks whether the ids that were common in the baseline are still the common ones. Each
+id scores log(1 + its count in the later half of the baseline's sample). The mean score of this
+run's lookups, less that of a random row, is divided by the same figure for the baseline's earlier
+half. Below 0.3 it warns. It checks all ids, and then only those that the baseline has seen, so that
+new ids do not count. Within one run, it compares serving with training in the second way alone.
+
+- It needs some ids that are far more common than others. For a serving run, an `info` says when
+  there are none.
+- Ids that only move between rows of about equal popularity go unseen.
+- Managed-collision tables are not judged, nor are text ids against a model, nor sampled profiles.
+"""
 
 from __future__ import annotations
 
@@ -116,12 +132,12 @@ def _ids(
     if (least := min((each for each in ratios if each is not None), default=None)) is None:
         if is_serving:
             fact = f"Whether the ids of {name} are numbered as in the baseline cannot be told."
-            advice = "That takes some ids that are far more common than others, in both runs."
+            advice = "No ids are far more common than others, so compare a few by hand."
             yield subject.finding("ids_differ", INFO, np.nan, fact, advice)
     elif least < _STRANGE:
         fact = (
-            f"The ids of {name} are not those that are common in the baseline: they score "
-            f"{max(least, 0):.2f}, where the same numbering scores about 1 and a random one 0."
+            f"The ids of {name} seem to be numbered another way than in the baseline. Their common "
+            f"ids match by {max(least, 0):.2f}, where 1 is fully and 0 is by chance."
         )
         yield subject.finding("ids_differ", WARNING, max(least, 0), fact, _RENUMBERED)
 
@@ -202,9 +218,9 @@ def served_as_trained(subject: Subject) -> Iterator[Finding]:
             )
             if ratio is not None and ratio < _STRANGE:
                 fact = (
-                    f"Outside training, the ids of {_called(subject, feature, field)} are not "
-                    f"those that are common in it: they score {max(ratio, 0):.2f}, where the same "
-                    "numbering scores about 1 and a random one 0."
+                    f"Outside training, the ids of {_called(subject, feature, field)} seem to be "
+                    "numbered another way than in it. Their common ids match by "
+                    f"{max(ratio, 0):.2f}, where 1 is fully and 0 is by chance."
                 )
                 finding = subject.finding("ids_differ", WARNING, max(ratio, 0), fact, _RENUMBERED)
                 yield finding._replace(feature=feature, field=field.name or None)

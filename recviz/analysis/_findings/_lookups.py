@@ -66,9 +66,9 @@ def _training_lookups(table: TableSummary) -> int:
 def _why_harmless(subject: Subject, share: float) -> str | None:
     table, stats, good = subject.table, subject.table.row_stats, subject.baseline
     if started_trained(table):
-        return "It started from trained weights, so they may have been before."
+        return "It started from trained weights, so they may have been trained earlier."
     if good and _training_lookups(table) < _SHORTER * _training_lookups(good):
-        return "It has trained on less than the baseline."
+        return "It has trained on less than the baseline, so look again when it has caught up."
     cold, hot = stats.norm[~stats.trained & (stats.norm >= 0)], norms(table.vectors.now)
     if share < 0.5 and len(cold) and len(hot) and np.median(cold) < np.median(hot) / 2:
         return "They are still near zero, so they add little noise."
@@ -172,7 +172,7 @@ def collisions(subject: Subject) -> Iterator[Finding]:
             WARNING,
             found.displaced_share,
             f"{subject.name} puts {ids} in {table.rows:,} rows, and {about}"
-            f"{found.displaced_share:.0%} of its lookups read a row that serves another id more.",
+            f"{found.displaced_share:.0%} of its lookups share a row with a more frequent id.",
             "Enlarge the table. `run.collisions(table, rows=[...])` compares sizes.",
         )
 

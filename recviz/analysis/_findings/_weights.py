@@ -53,10 +53,10 @@ def non_finite(subject: Subject) -> Iterator[Finding]:
         )
         first, advice = 0, "Keep the table in float32, or set `eps` to 1e-4 or more."
     elif table.weight_checks.began_broken:
-        first, when = None, "Some were so before they were trained here."
+        first, when = None, "Some already did when tracking began."
         advice = "Mend the initial weights, or load an earlier checkpoint."
     elif first is None:
-        when = "When that began cannot be told, as not every row is read."
+        when = "Too few rows were read to tell when that began."
         advice = f"Restore a checkpoint whose weights are all finite, then {mend}."
     else:
         span = (
@@ -115,8 +115,8 @@ def rounded_away(subject: Subject) -> Iterator[Finding]:
 def overwritten(subject: Subject) -> Iterator[Finding]:
     if (share := subject.table.weight_checks.overwritten) >= 0.5:
         fact = (
-            f"Weights were loaded into {subject.name}, and replaced by its first step: {share:.0%} "
-            "of the sampled rows were, with no lookup."
+            f"Weights were loaded into {subject.name} and then overwritten: by its first step, "
+            f"{share:.0%} of the sampled rows had changed with no lookup."
         )
         advice = "Load the checkpoint after the code that initialises the weights."
         yield subject.finding("overwritten", WARNING, share, fact, advice)

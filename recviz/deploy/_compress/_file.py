@@ -1,4 +1,28 @@
-"""A compressed model's file. docs/compression.md specifies it."""
+"""A compressed model's file.
+
+This is format version 1.
+
+A safetensors file; nothing is unpickled. The metadata `sha256` is as for a pruned model. The
+metadata `recviz.compressed` is JSON, with `version`, `state` and `tables`.
+
+`state` maps the name of each other parameter and buffer to its first name, and the tensor is
+`state/<first name>`. `tables` gives each compressed table's `modules`, `rows`, `padding_row`,
+`tier_bits` and `first_width`. Its tensors are `table/<name>/` and:
+
+- `tiers`: An int64 for each block of 64 ÷ `tier_bits` rows, with each row's tier, the first row's
+  lowest.
+- `starts`: Each block's first byte in `codes`.
+- `extra_bytes`: For each value of a byte of `tiers`, how many bytes its rows take beyond
+  `first_width` each.
+- `codes`: All rows' bytes in order, and one to spare for each row of `basis`.
+- `byte_at`, `masks`, `steps`: By tier and component: which of a row's bytes, which bits of that,
+  and their multiplier.
+- `basis`, `means`: The components, and a vector for each tier.
+- `padding`: The padding row, or no row. Its dtype is the table's.
+
+With `tier_bits` 0 there is one tier, and the first three are absent. A row that begins at `start`
+is `means[tier] + ((codes[start + byte_at[tier]] & masks[tier]) * steps[tier]) @ basis`.
+"""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ class PackedRows(nn.Module):
     """A table whose rows are in tiers, each with its own number of bytes a row.
 
     A row is its tier's mean, plus a multiple of each row of `basis`. That multiple is one of the
-    row's bytes under a mask, times a step. docs/compression.md lists the buffers.
+    row's bytes under a mask, times a step. `_file.py` lists the buffers.
     """
 
     codes: Tensor

@@ -205,6 +205,24 @@ def compress(
     Rows are in tiers by their training lookups. Each tier keeps some principal components in a
     few bits, or only its mean, by what the loss gains from it. `model` is not changed.
 
+    `loss` must call the model that it is given. A `size` holds in memory and in the file, and one
+    that cannot be met is refused with the least that can. The file also has the dense layers, and
+    about 1 KB of header for each table. What becomes of each module:
+
+    - `nn.Embedding` and `nn.EmbeddingBag`, in any mode, with weights or `max_norm`: Compressed. A
+      padding row is kept exactly.
+    - `EmbeddingBagCollection`, fused or not, and `EmbeddingCollection`: Their tables are
+      compressed, and a fused one becomes plain.
+    - **A weight that several of those share**: Stored once.
+    - **A table that is tied to another layer or read directly, has a `forward` of its own, or has
+      NaN**: Kept whole, with a note. It counts towards `size`.
+    - **Sharded or quantized collections, and FBGEMM's modules**: Refused. Load the `state_dict`
+      into plain collections first.
+
+    The new modules use only torch's own operators, so `torch.compile` and `torch.export` work, and
+    an exported program runs without recviz. An id out of range raises `RuntimeError`. They can be
+    tracked, and not trained. Reading a module's `weight` decodes the whole table each time.
+
     Args:
         model: The trained model, in one process: plain tables, or TorchRec's collections.
         run: A Run of its training.

@@ -39,6 +39,10 @@ def register_processor(cls: _Class, name: str | None = None) -> _Class:
     values; tuples come back as lists. Its parameters and buffers travel with the program. It is
     stored as `name`, by default the class's own, and the process that restores it must register
     it under the same one. A class that is defined again, as in a notebook, replaces the old one.
+
+    `PositionWeightedModule`, in a dict, and `PositionWeightedModuleCollection` are built in.
+    `export` rebuilds each processor once, so arguments that do not fit fail then, and not when
+    serving.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_processor takes a module's class, then a name, not {cls!r}.")

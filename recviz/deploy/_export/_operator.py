@@ -49,7 +49,10 @@ def conform(example: Any, value: Any) -> Any:
         )
     weighted = example.weights_or_none() is not None
     if weighted and value.weights_or_none() is None:
-        raise ValueError("The program was exported with a weighted batch, and this has no weights.")
+        raise ValueError(
+            "The program was exported with a weighted batch, and this has no weights. Give it "
+            "some, or export again with a batch like this one."
+        )
 
     if not _is_variable(example) or not value.variable_stride_per_key():
         value = expand(value)
@@ -176,7 +179,7 @@ def call_operator(collection: nn.Module, config: str, features: KeyedJaggedTenso
     if missing := [f for table in parsed.tables for f in table["feature_names"] if f not in keys]:
         raise ValueError(f"{where} needs {listing(missing)}, but the batch has {listing(keys)}.")
     if parsed.is_weighted and parsed.processors is None and weights is None:
-        raise ValueError(f"{where} is weighted, but the batch has no weights.")
+        raise ValueError(f"{where} is weighted, but the batch has no weights. Give it some.")
     pooled = OPERATOR(
         config,
         list(state_of(collection).values()),

@@ -24,6 +24,15 @@ def restore(program: ExportedProgram) -> nn.Module:
 
     Raises ValueError for a program that `export` did not write, that a newer recviz wrote, or that
     names a feature processor that is not registered. Nothing is imported or unpickled.
+
+    Import it before `torch.export.load`, which needs its operator. Call `model.eval()` before
+    exporting for serving. A config's `init_fn` is not stored. On a CPU, `DistributedModelParallel`
+    initializes any model's tables again, so load a copy of the `state_dict` back into it.
+
+    Without `restore`, `program.module()` gives the same outputs, but builds each collection at each
+    call and cannot be trained. It needs the example's keys in their order, and a variable batch if
+    and only if the example was one. One that is built by hand needs `keep_stride`. A
+    feature-processed collection expands a variable batch first, since TorchRec's cannot take one.
     """
     if not isinstance(program, ExportedProgram):
         raise TypeError(

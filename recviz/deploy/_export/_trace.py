@@ -194,6 +194,35 @@ def export(
     The program shares the model's parameters, as any exported program does, and does not keep the
     example inputs. Neither the model nor the inputs are changed. Raises ValueError, with the
     reason, for a module that could not be restored: sharded, fused, quantized and the like.
+
+    - Collections may be nested, shared, tied or the model itself, with any pooling, weights and
+      dtype.
+    - Arguments may be KJTs or tensors, and a KJT may be built inside `forward`.
+    - A size that the model fixes or branches on is checked at each call.
+    - A tracked or compiled model exports as a plain one does.
+
+    These are refused, each with what to do instead:
+
+    - **Sharded or fused collection, raw FBGEMM kernel**: Load its weights into plain collections.
+    - **Quantized collection**: Export the float model, and quantize after `restore`.
+    - **Managed-collision (ZCH) module**: Remap ids outside the model.
+    - **Collection subclass with its own `forward`; forward hook inside a collection**: Move that
+      code to a module around it.
+    - **Table that differs from its config (`max_norm`, say); virtual table**: Use a table that the
+      config describes.
+    - **Feature processor that is not registered**: Use `register_processor`.
+
+    Everything else, `EmbeddingCollection` included, is traced as `torch.export` traces it, and is
+    not restored as its own class.
+
+    Its limits:
+
+    - torch asserts that a size is not 1 in operators such as `reshape`, and `export` lifts those
+      assertions. An `if size == 1` in the model *after* such an operator is then not checked.
+    - `program.run_decompositions()` traces again, and may bring back the assertion that the batch
+      size is not 1.
+    - `dedup` cannot be traced. Call it before the model.
+    - `KeyedJaggedTensor.permute` inside `forward` asserts, once exported, that its result has ids.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a torch.nn.Module, not {type(model).__name__}.")

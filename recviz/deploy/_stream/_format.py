@@ -1,4 +1,40 @@
-"""One update: its contents, and its bytes as a safetensors file. docs/streaming.md specifies it."""
+"""One update: its contents, and its bytes as a safetensors file.
+
+This is format version 2.
+
+Update `n` is the safetensors file named by `n` in 12 digits, such as `000000000042.safetensors`.
+Nothing is ever unpickled from it. It is written under a hidden `.tmp` name, synced, and then linked
+into place, or created as an object; a compacted update is renamed over the newest one that it
+stands for. Its tensors are:
+
+- `<table>.rows`: `[sent, dim]`, the rows as they are stored. Absent if `sent` is 0.
+- `<table>.ids`: `[sent]`, rising int64 global rows. Absent if no row or every row is sent.
+
+The metadata has two strings. `sha256` is the hex digest of the `recviz` string followed by the
+tensors' bytes, in the order of their names. `recviz` is JSON:
+
+- `version`: 2. Version 1 had no dense tensors, and is read and continued as it is.
+- `stream`: A random id that all updates of a stream share.
+- `first`, `number`: The updates that this file stands for. They are equal unless it is compacted;
+  it then applies to a replica at any update from `first - 1` on.
+- `tables`: For every table and other tensor: `rows`, `dim`, `dtype` (torch's name), `dense`,
+  `sent`, and the checksums `before` and `after` as 16 hex digits. `before` is null if unknown.
+
+A dense tensor has its `state_dict` name. It is flattened to one row, or past 1 MB to the rows of
+its first axis, and may be in some of a stream's updates only. For a table's checksum, pad each row
+with zeros to a multiple of 8 bytes, and read the table as little-endian unsigned 64-bit words.
+Then, with all arithmetic modulo 2⁶⁴:
+
+```text
+for each word x, with i counting from 1:
+    x = x ^ (i * 0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 32)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 32)) * 0x94D049BB133111EB
+    checksum += x ^ (x >> 32)
+```
+
+It is a sum, so each shard adds its own part, and a row's part is its fingerprint.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +58,21 @@ MEND = "Restore the file, or have the trainer call publish(full=True)."
 
 
 class StreamError(RuntimeError):
-    """A stream cannot be read or continued. The replica and the stream are as they were."""
+    """A stream cannot be read or continued. The replica and the stream are as they were.
+
+    - **An update is missing, truncated, corrupted or misnamed**. `poll` raises. Mend: Restore it,
+      or `publish(full=True)`.
+    - **An update is from another stream**. `poll` raises. Mend: Take it away. If the whole stream
+      is new, create a new `Subscriber`.
+    - **An update has a newer format**. `poll` raises. Mend: Upgrade recviz.
+    - **The replica began from other weights, or was changed**. `poll` raises, unless earlier
+      updates can repair it. Mend: `publish(full=True)`.
+    - **`publish` raised: a full disk, Ctrl-C**. Nothing is lost. Mend: Call it again.
+    - **The publisher was killed**. An update is there whole, or not at all. Mend: Create a
+      `Publisher` on the same directory.
+    - **Two publishers share a directory**. The later `publish` raises; nothing is overwritten.
+      Mend: Stop one.
+    """
 
 
 class NewerFormat(StreamError):

@@ -159,6 +159,22 @@ class Publisher:
     `publish(full=True)`. On an existing stream it resumes.
     For a sharded or DDP model, every rank must create it and call `publish` together.
 
+    The publisher keeps a 64-bit fingerprint of each row that replicas hold, and every `publish`
+    scans the tables for rows that differ. So it does not matter why a row changed: dense Adam,
+    momentum, weight decay, `max_norm` and `load_state_dict` are all covered, and it may be called
+    between forward and backward. It changes nothing in the model and draws from no global random
+    generator. A dense tensor of up to 1 MB goes whole if any of it changed, and a larger one by
+    rows.
+
+    `top_k` also needs the replica's values. Tables are copied to host memory, smallest first, while
+    they fit in `memory`. For the others, a delta tracker copies rows as they are looked up, and
+    they are kept while owed. If rows of such a table moved without a lookup, `top_k` raises and
+    says so; a plain `publish()` still works.
+
+    A new `Publisher` on an existing stream goes on from its last number. If a table differs from
+    what replicas hold, as after restarting from an older or newer checkpoint or with rows still
+    owed, the next update has that whole table, whatever `top_k` says.
+
     Args:
         model: A PyTorch, TorchRec or FBGEMM model, sharded or not.
         directory: The stream's own path or URL, which is created if need be. Only rank 0 uses it.

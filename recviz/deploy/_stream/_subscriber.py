@@ -67,6 +67,12 @@ class Subscriber:
     Other threads may call the replica meanwhile; each call sees one update, whole. For a sharded
     or DDP replica, every rank must call `poll` together.
 
+    After a publish and a poll, the replica has the trainer's `state_dict` bit for bit. A dense
+    tensor that the stream lacks gets a warning. Updates before the newest full one are not read.
+
+    A poll reads only its update's rows, tensors of up to 1 MB, and any table that torch knows to
+    have been written to, as by `load_state_dict`.
+
     Args:
         replica: A model whose tensors have the names, shapes and dtypes of the trainer's. It may
             have only some of them. It is read whole once, now.
@@ -120,6 +126,9 @@ class Subscriber:
 
         It is for other uses of the replica than calling it, such as a method of its own or one of
         its parts, and for several calls that must see the same update.
+
+        This holds within one process. The ranks of a sharded replica do not wait for each other's
+        calls, and work that a call leaves running on another CUDA stream is not waited for.
         """
         return self._gate.held(sys._getframe(1))
 

@@ -1,4 +1,35 @@
-"""Finds a model's embedding tables. One adapter per kind of module knows its insides."""
+"""Finds a model's embedding tables. One adapter per kind of module knows its insides.
+
+- **PyTorch**: `nn.Embedding` and `nn.EmbeddingBag`. A subclass with its own `forward` is counted by
+  the rows that it really reads, after any hashing or shifting.
+- **TorchRec**: `EmbeddingBagCollection` and `EmbeddingCollection`; their feature-processed, fused,
+  quantized and managed-collision forms; and all of those that train under
+  `DistributedModelParallel`, also in 2D (`DMPCollection`) and under the sparse-dist, fused and
+  semi-sync pipelines.
+- **FBGEMM**: The split, dense and IntNBit table-batched modules.
+
+Weights may be in any float type, FP8 included, behind FBGEMM's GPU cache, or a `DTensor`, as under
+FSDP2 and tensor parallelism.
+
+These cases get a warning and a note:
+
+- **Weights that are parametrized or flattened by FSDP1; quantized tables sharded for inference**:
+  Counted, with no drift.
+- **TorchScript modules, `torch.ao` quantized tables, FBGEMM's SSD and key-value tables, a sharded
+  bare `nn.EmbeddingBag`**: Not tracked. The other tables of the same collection are.
+- **Calls under `torch.vmap`, in a forked process or in a CUDA graph; a subclass that reads a slice
+  of its weight**: Those are not counted, and `exact` is false.
+- `use_index_dedup=True`: A row counts once for each rank's batch, and `exact` is false.
+- **Ids after an `nn.EmbeddingBag`'s last offset, which torch reads on some paths**: Those are not
+  counted, and `exact` is false.
+
+A weight that is read without calling its module is noticed, and `functional=True` can count it.
+Lookups in a spawned process are not seen, as its copy of the model is not tracked.
+
+A table whose rows move though it has had no lookup is not `exact`, and a note says so. Its first
+gradient shows that, and so does a snapshot, which compares up to 65,536 of the rows that have a
+starting value.
+"""
 
 from __future__ import annotations
 
