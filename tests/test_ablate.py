@@ -1,6 +1,7 @@
 """`ablate`, against replacing rows of a copy by hand; and what it and `masked` leave behind."""
 
 import copy
+import io
 import random
 import signal
 import threading
@@ -15,6 +16,8 @@ import ranks
 import torch
 import torch.distributed as dist
 import zoo
+from PIL import Image, ImageColor
+from shell import notebook  # noqa: F401 (a fixture)
 from torch import nn
 
 import recviz
@@ -402,6 +405,18 @@ def test_the_picture_has_the_frames_figures_and_names_stay_text(tmp_path):
     worth.to_html(tmp_path / "worth.html", title=name)
     page = (tmp_path / "worth.html").read_text()
     assert name not in page and "&lt;script&gt;alert(1)" in page
+
+
+def test_the_static_picture_has_a_bar_in_each_verdicts_colour(notebook):  # noqa: F811
+    task, run = trained(3)
+    notebook.shell.user_ns["worth"] = worth = recviz.ablate(
+        task.model, run, task.held_out, task.training
+    )
+    notebook.run("worth").raise_error()
+    (png,) = (out["data"]["image/png"] for out in notebook.outputs if "image/png" in out["data"])
+    pixels = np.array(Image.open(io.BytesIO(png)))[:-72]  # The legend is below.
+    for bars in (bars for bars in worth.plot().data if any(bars.x)):
+        assert (pixels == ImageColor.getrgb(bars.marker.color)).all(axis=-1).sum() > 20
 
 
 @pytest.mark.parametrize(("epochs", "said"), [(0.5, False), (1, False), (1.5, True), (3, True)])

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from guides import GUIDES, outputs
+from guides import BLOCK, GUIDES, outputs
 
 import recviz
 import recviz.deploy
@@ -30,7 +30,8 @@ def test_a_guide_prints_what_it_shows(guide, tmp_path):
 def test_links_lead_to_files():
     """`make docs` checks the site. These are the same links as GitHub and Jupyter follow them."""
     texts = {
-        path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+        path: BLOCK.sub("", path.read_text("utf-8"))
+        for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
     }
     for path in ROOT.glob("notebooks/*.ipynb"):
         cells = json.loads(path.read_text("utf-8"))["cells"]

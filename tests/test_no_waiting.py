@@ -251,4 +251,4 @@ def test_a_device_that_stops_delivering_does_not_hold_up_detach(monkeypatch):
             model(gpu.put(torch.tensor([2])))
     run = tracker.snapshot()
     assert zoo.counts_of(run, "embedding") == {1: 2} and not run.tables()["exact"][0]
-    assert "stopped delivering" in run.notes[0] and not model._forward_pre_hooks
+    assert "stopped answering" in run.notes[0] and not model._forward_pre_hooks

@@ -75,14 +75,17 @@ def measure(
 
 
 class _Ablation:
-    def __init__(self, model: nn.Module, run: Run, functions: dict[str, LossFunction]) -> None:
+    def __init__(
+        self, model: nn.Module, run: Run, functions: dict[str, LossFunction], progress: bool
+    ) -> None:
         self._model, self._functions, self.survey = model, functions, Survey(model, run)
+        self._shows_progress = progress and self.survey.ranks.rank == 0
         self.first: list[Loss] = []
 
     @contextmanager
     def _losses(self, what: str, measurements: int) -> Iterator[list[Loss]]:
         survey, total = self.survey, (measurements + 2) * len(self._functions)
-        with progress_bar(survey.ranks.rank == 0, what, total, " evaluations") as bar:
+        with progress_bar(self._shows_progress, what, total, " evaluations") as bar:
             losses = [
                 Loss(name, function, self._model, survey.tables, survey.ranks, bar)
                 for name, function in self._functions.items()
@@ -119,6 +122,8 @@ def ablate(
     loss: LossFunction,
     train_loss: LossFunction | None = None,
     tables: str | Iterable[str] | None = None,
+    *,
+    progress: bool = True,
 ) -> Worth:
     """Measure what each table is worth: how much the loss rises when its rows are their mean.
 
@@ -137,9 +142,10 @@ def ablate(
             number, or better the loss of each example, always in one order, which gives errors.
         train_loss: The same on some training data, to tell `memorised` from `harmful`.
         tables: The tables or fields to measure, if not all.
+        progress: Show a bar if it takes more than a second.
     """
     functions = {"loss": loss} | ({} if train_loss is None else {"train_loss": train_loss})
-    ablation = _Ablation(model, run, functions)
+    ablation = _Ablation(model, run, functions, progress)
     effects, survey = ablation.tables(tables), ablation.survey
     notes = [*(note for each in ablation.first for note in each.notes()), *survey.notes]
     repeated = {each.table.name for each in Subject.all_of(run._summary) if any(second_epoch(each))}

@@ -308,7 +308,7 @@ class LiveRun:
         return self._for_users(self.part())
 
     def summary(self, tables: Collection[int] | None) -> Future[Summary]:
-        """With `tables`, or all: at rest as in a snapshot, and otherwise from some of their rows."""
+        """With `tables`, or all: at rest as in a snapshot, and otherwise from some rows."""
 
         def work(capture: Capture, is_at_rest: bool) -> Generator[None, None, Any]:
             turns, version = _part_in_turns(capture, tables), capture.version

@@ -64,10 +64,13 @@ def draw_text(
     size: float = 1,
 ) -> None:
     """`align` is "l", "m" or "r"."""
-    draw, place = ImageDraw.Draw(image), (x * SCALE, (y - 2) * SCALE)
+    draw, place = (
+        ImageDraw.Draw(image),
+        (x * SCALE, (y - 2) * SCALE + _fonts(size)[0].getmetrics()[0]),
+    )
     if not _font_for(text := _plain(text)):
         text = re.sub(r"(\w*[^ -~]\w* ?)+", "[...]", text)
-    draw.text(place, text, colour, _font_for(text, size), anchor=f"{align}a")
+    draw.text(place, text, colour, _font_for(text, size), anchor=f"{align}s")
 
 
 def fill(

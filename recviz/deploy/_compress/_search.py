@@ -199,6 +199,8 @@ def compress(
     loss: LossFunction,
     size: float | int | str | None = None,
     tolerance: float | None = None,
+    *,
+    progress: bool = True,
 ) -> Compressed:
     """Make a copy of the model with far smaller tables, which takes the same ids.
 
@@ -231,6 +233,7 @@ def compress(
         size: The most that all tables may take, with their indexes. A float is a share of their
             size now; an int, or text such as "2MB", is bytes.
         tolerance: In place of a size: how much the loss may rise. By default, 0.1% of it.
+        progress: Show a bar if it takes more than a second.
     """
     if size is not None and tolerance is not None:
         raise ValueError("Give `size` or `tolerance`, not both. The result states the other.")
@@ -242,7 +245,7 @@ def compress(
     survey, budget = search.survey, None if size is None else _budget(size, search)
     checks = len(_TRUSTS) * (_HALVINGS if budget is None else 1)
     total = 2 + sum(len(segment.bands()) for segment in search.segments) + checks
-    with progress_bar(True, "Compressing", total, " evaluations") as bar:
+    with progress_bar(progress, "Compressing", total, " evaluations") as bar:
         meter = Loss("loss", loss, search.model, survey.tables, survey.ranks, bar)
         for segment in search.segments:
             search.measure(segment, meter)
