@@ -71,7 +71,7 @@ def test_an_attached_tracker_judges_by_its_baseline(tmp_path):
     with recviz.track(model, baseline=tmp_path / "good") as tracker:
         for _ in range(20):
             model(daily.batch(random, 256, changes={"item": rehashed("item")})[0]).sum().backward()
-        assert "Warning: The ids of 'item' are not those" in repr(tracker)
+        assert "Warning: The ids of 'item' seem to be numbered" in repr(tracker)
 
 
 def test_a_table_that_stopped_learning():

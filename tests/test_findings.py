@@ -145,7 +145,7 @@ def test_a_row_that_was_broken_from_the_start_is_not_dated():
         for row in range(9):
             table(tensor([row]))
     finding = only(tracker, "non_finite")
-    assert finding["step"] is None and "before they were trained here" in finding["message"]
+    assert finding["step"] is None and "already did when tracking began" in finding["message"]
 
 
 def test_non_finite_rows_are_counted_where_drift_is_only_sampled():

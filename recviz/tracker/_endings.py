@@ -9,7 +9,7 @@ A job that is alive but has not stepped for 25 s, and for ten of its steps' leng
 when. It names a rank that is behind all the others, or that has stopped writing while they wait.
 Endings are seen like this:
 
-- **An exception**: If it ends the script, or passes through `with recviz.track(..)` or a `finally`
+- **An exception**: If it ends the script, or passes through `with recviz.track(...)` or a `finally`
   that detaches. One after which training went on, as in a retry, is no failure.
 - `sys.exit(status)`: While attached. With a `log_dir`, recviz wraps `sys.exit`, since Python hides
   the status from what runs at exit.

@@ -9,13 +9,13 @@ from recviz.count._samplers import least
 _SUSPECTS = 50
 
 
-class Search:
+class RowSearch:
     """How far it has come depends on who watches, so no snapshot or checkpoint uses it."""
 
     def __init__(self) -> None:
         self._at, self._suspects = 0, np.zeros(0, np.int64)
 
-    def __deepcopy__(self, memo: object) -> Search:
+    def __deepcopy__(self, memo: object) -> RowSearch:
         return self
 
     def next_rows(self, touched: np.ndarray, most: int) -> np.ndarray:

@@ -43,7 +43,7 @@ from recviz.model._weights import floats
 from recviz.tracker._history import History, Measurement, Movement, Usage
 from recviz.tracker._initial_rows import InitialRows, KeptRows
 from recviz.tracker._plan import TablePlan
-from recviz.tracker._search import Search
+from recviz.tracker._search import RowSearch
 
 # How many rows a snapshot compares, of a table that has had no id.
 _CHECKED_ROWS = 1 << 16
@@ -114,7 +114,7 @@ class TrackedTable:
         self._spaced = np.arange(spaced) * (table.held - 1) // max(spaced - 1, 1)
         local = np.array([] if padding is None else [padding - table.first_row], np.int64)
         self._padding = local[table.stores(local)]
-        self._search = Search()
+        self._search = RowSearch()
 
     @property
     def _drift_level(self) -> int:
