@@ -32,6 +32,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def threads(request):
+    """Two test processes fill two cores. Only a stream's own work goes by torch's threads."""
+    torch.set_num_threads(2 if "stream" in request.module.__name__ else 1)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def interruptible():
     """A background job inherits an ignored Ctrl-C, which the tests of interrupts need."""
