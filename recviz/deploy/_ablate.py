@@ -4,8 +4,6 @@
   A padding row is left alone, and each field of a shared table has its own line and mean.
 - Bands are rows with 0, 1, 2 to 4, 5 to 19, 20 to 99, and 100 or more training lookups. With
   sampled counts there are two: the heavy rows, and the rest.
-- Each loss is called once for each table, and twice on the unchanged model. `tables=` chooses among
-  many.
 - Bands are measured when you ask for them or display the result, and only for tables with an effect
   on either loss; `bands(["item"])` names others. If the model has trained on since, they are
   refused.

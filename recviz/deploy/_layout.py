@@ -15,6 +15,10 @@ from recviz._names import listing
 from recviz.model import Place, walk
 
 
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
 @dataclass
 class ModelLayout:
     collections: list[Place] = field(default_factory=list)
@@ -25,7 +29,7 @@ class ModelLayout:
 
     def warn_of_extra_state(self) -> None:
         for place in self.others:
-            if type(place.module).get_extra_state is not nn.Module.get_extra_state:
+            if has_extra_state(place.module):
                 warn(
                     f"The extra state of {place.path or 'the model'!r} is not saved. "
                     "Set it yourself."

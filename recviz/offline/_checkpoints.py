@@ -19,7 +19,6 @@ from recviz.offline._saved import FORMS, Found, Key, saved_at, tensors_in
 # Where trainers keep the weights, the likeliest first.
 _NESTS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "network")
 _OPTIMIZER = re.compile(r"opt(im(izer)?s?)?(_\w+)?", re.IGNORECASE)
-_LAYER = "as layers, for having a bias"
 
 
 class Checkpoint(NamedTuple):
@@ -107,7 +106,7 @@ def _why_no_table(key: Key, name: str, found: Found) -> str:
     biased = tuple(part.replace("weight", "bias") for part in key)
     shape = found[biased].shape if biased in found else ()
     is_layer = len(shape) == 1 and shape[0] in matrix.shape and "emb" not in name.lower()
-    return _LAYER * is_layer
+    return "as layers, for having a bias" if is_layer else ""
 
 
 def open_checkpoint(source: Any, which: str, allow_pickle: bool) -> Checkpoint:

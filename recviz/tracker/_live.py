@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -42,6 +42,10 @@ class LogEntry(NamedTuple):
     with_rows: Callable[[], Summary] | None
 
 
+def _among(counts: ModelCounts, tables: Collection[int] | None) -> Sequence[TrackedTable]:
+    return counts.tables if tables is None else [counts.tables[at] for at in tables]
+
+
 class _Moment:
     """One job's look at the counts and the weights, which are of one moment."""
 
@@ -70,7 +74,7 @@ class _Moment:
         capture = self.capture
 
         def choose(counts: ModelCounts) -> Any:
-            chosen = counts.tables if tables is None else [counts.tables[at] for at in tables]
+            chosen = _among(counts, tables)
             return capture.choose(chosen, search // max(len(chosen), 1))
 
         def summarise(counts: ModelCounts) -> _Result:
@@ -148,8 +152,7 @@ def _part_in_turns(
     """This rank's part of the run, up to date, with the drift of every row of `tables`, or all."""
 
     def all_stats(summary: Summary, counts: ModelCounts) -> tuple[Summary, list[Any]]:
-        chosen = counts.tables if tables is None else [counts.tables[at] for at in tables]
-        return summary, [(tracked, tracked.counts.all_stats()) for tracked in chosen]
+        return summary, [(each, each.counts.all_stats()) for each in _among(counts, tables)]
 
     try:
         moment = _Moment(capture, is_at_rest=True)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recviz._names import clipped, format_bytes
 from recviz.analysis._worth import counts_text
-from recviz.view._charts import BLUE, GREEN, LEGEND, ORANGE, SKY, plain
-from recviz.view._report import beside
+from recviz.view._charts import BLUE, GREEN, ORANGE, SKY, plain
+from recviz.view._report import beside, lay_out
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -103,17 +103,8 @@ def figure(every: Sequence[StoredTable]) -> go.Figure:
         for y, total in enumerate(totals):
             beside(result, column, total, y, format_bytes(total))
         result.update_xaxes(col=column, range=[0, 1.25 * max(totals)], visible=False)
-    ticks = [f"{plain(clipped(table.short, 32))}  " for table in tables]
-    places, height = list(range(len(tables))), 30 * len(tables) + 10
-    result.update_yaxes(tickvals=places, ticktext=ticks, range=[len(tables) - 0.4, -0.6])
-    result.update_yaxes(showgrid=False, zeroline=False)
-    result.update_layout(
-        barmode="stack",
-        height=height + 160,
-        margin={"t": 105, "b": 55},
-        plot_bgcolor="#f5f7f9",
-        legend=LEGEND | {"y": -10 / height, "yanchor": "top"},
-    )
+    ticks = [plain(clipped(table.short, 32)) for table in tables]
+    lay_out(result, ticks, "stack", line=30, below=55, gap=10)
     cut = f"The {len(tables)} largest of {len(every):,} are shown." if every[len(tables) :] else ""
     return titled(
         result,

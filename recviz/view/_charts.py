@@ -6,7 +6,7 @@ are written once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from math import isfinite
 from typing import Any
@@ -352,6 +352,7 @@ TIMELINE = {
     "emptyShare": ("Empty bags", ".1%", {"empty_share": "empty bags"}),
     "meanStride": ("Mean stride", ",.4~r", {"mean_stride": "bags in a batch"}),
 }
+_LINE_COLOURS = {"since_shift": RED, "top_row_share": GREEN}
 HEALTH = {
     "norm_p50": "Median and largest norm",
     "update_ratio": "Update a step ÷ norm",
@@ -382,9 +383,11 @@ def _layout(x_title: str, **y_axis: Any) -> dict[str, Any]:
     return {**axes, "hovermode": "x unified", "legend": LEGEND}
 
 
-def _timeline_chart(digits: str, names: Sequence[str]) -> Chart:
-    colours = BLUE, RED if "shift" in names[-1] else GREEN
-    traces = [_line(*name, digits, shape="hv") for name in zip(names, colours, strict=False)]
+def _timeline_chart(digits: str, names: Mapping[str, str]) -> Chart:
+    traces = [
+        _line(name, _LINE_COLOURS.get(column, BLUE), digits, shape="hv")
+        for column, name in names.items()
+    ]
     scale = (
         {"range": [-0.02, 1.02], "tickformat": ".0%"} if "%" in digits else {"rangemode": "tozero"}
     )
@@ -405,7 +408,7 @@ def _health_chart(name: str) -> Chart:
 
 EVERY_CHART: dict[str, Chart] = {
     **CHARTS,
-    **{name: _timeline_chart(chart[1], [*chart[2].values()]) for name, chart in TIMELINE.items()},
+    **{name: _timeline_chart(chart[1], chart[2]) for name, chart in TIMELINE.items()},
     **{name: _health_chart(name) for name in HEALTH},
 }
 

@@ -10,16 +10,41 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from recviz._storage import place
+from recviz.view._charts import LEGEND
 from recviz.view._host import in_jupyter
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
+
+# Pixels for a figure's titles.
+_ABOVE = 105
 
 
 def beside(figure: go.Figure, column: int, x: float, y: int, text: str) -> None:
     """Write to the right of a bar."""
     where = {"x": x, "y": y, "xref": f"x{column}", "yref": f"y{column}", "xshift": 3}
     figure.add_annotation(where, text=text, xanchor="left", showarrow=False, font_size=11)
+
+
+def lay_out(
+    figure: go.Figure, ticks: Sequence[str], barmode: str, line: int, below: int, gap: int
+) -> None:
+    """A bar for each tick, `line` pixels high. The legend is `gap` pixels into those `below`."""
+    height = line * len(ticks) + 10
+    figure.update_yaxes(
+        tickvals=list(range(len(ticks))),
+        ticktext=[f"{tick}  " for tick in ticks],
+        range=[len(ticks) - 0.4, -0.6],
+        showgrid=False,
+        zeroline=False,
+    )
+    figure.update_layout(
+        barmode=barmode,
+        height=_ABOVE + height + below,
+        margin={"t": _ABOVE, "b": below},
+        plot_bgcolor="#f5f7f9",
+        legend=LEGEND | {"y": -gap / height, "yanchor": "top"},
+    )
 
 
 class Report:

@@ -11,8 +11,8 @@ import polars as pl
 from recviz._names import clipped, format_bytes, printable, resolve
 from recviz.analysis._text import aligned
 from recviz.analysis._worth import VERDICTS, Effect, Gain, advice, effect_frame
-from recviz.view._charts import BLUE, GREY, LEGEND, ORANGE, RED, plain
-from recviz.view._report import Report, beside
+from recviz.view._charts import BLUE, GREY, ORANGE, RED, plain
+from recviz.view._report import Report, beside, lay_out
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -198,21 +198,7 @@ def _figure(
     largest = max(line.bytes for line in lines)
     figure.update_xaxes(col=1, range=[0, 1.6 * largest], showticklabels=False, zeroline=False)
     figure.update_xaxes(showgrid=False, nticks=5)
-    figure.update_yaxes(
-        tickvals=list(range(len(lines))),
-        ticktext=[f"{tick}  " for tick in ticks],
-        range=[len(lines) - 0.4, -0.6],
-        showgrid=False,
-        zeroline=False,
-    )
-    height = 21 * len(lines) + 10
-    figure.update_layout(
-        barmode="overlay",
-        height=height + 170,
-        margin={"t": 105, "b": 65},
-        plot_bgcolor="#f5f7f9",
-        legend=LEGEND | {"y": -28 / height, "yanchor": "top"},
-    )
+    lay_out(figure, ticks, "overlay", line=21, below=65, gap=28)
     return titled(
         figure,
         "What each table is worth",

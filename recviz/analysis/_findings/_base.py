@@ -10,6 +10,7 @@ import numpy as np
 from recviz._names import clipped, short_names
 from recviz.analysis._frames import raw_ids, short_feature
 from recviz.analysis._pairs import pair_tables
+from recviz.count._records import find
 from recviz.count._summary import Calendar, FeatureSummary, Field, Summary, TableSummary
 
 SEVERITIES = ERROR, WARNING, INFO = ("error", "warning", "info")
@@ -109,6 +110,12 @@ class Subject(NamedTuple):
     def row(self, row: int) -> str:
         (label,) = self.table.labels.texts(np.array([row]))
         return f"{row}" if label is None else f"{row} ({label[:60]})"
+
+
+def as_given(table: TableSummary, ids: np.ndarray) -> np.ndarray:
+    """A profile's sampled lookups are of its own row numbers, and not of the log's ids."""
+    stats = table.row_stats
+    return stats.raw_id[find(stats.row, ids)[1]] if table.traits.is_numbered else ids
 
 
 def count(number: int, noun: str) -> str:

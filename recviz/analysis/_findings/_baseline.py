@@ -26,13 +26,13 @@ import numpy as np
 
 from recviz._names import listing, short_names
 from recviz.analysis._familiarity import familiarity
-from recviz.analysis._findings._base import INFO, WARNING, Finding, Subject
+from recviz.analysis._findings._base import INFO, WARNING, Finding, Subject, as_given
 from recviz.analysis._findings._geometry import started_trained
 from recviz.analysis._findings._lookups import first_epoch
 from recviz.analysis._frames import short_feature
 from recviz.analysis._pairs import has_trained, learning_ratio, pair_tables
 from recviz.count._health import norms
-from recviz.count._records import FeatureWindows, find
+from recviz.count._records import FeatureWindows
 from recviz.count._summary import Field, Summary, TableSummary
 
 # Below this familiarity, ids are numbered another way. Healthy runs have 0.6 or more.
@@ -60,11 +60,11 @@ def _streams(table: TableSummary, scored: bool, until: float = np.inf) -> dict[s
     sample, sums, found = table.feature_sample, table.feature_windows, {}
     for at, name in enumerate(table.feature_names):
         ids = sample.id[(sample.feature == at) & (sample.scored == scored) & (sample.step < until)]
-        if table.traits.is_numbered:
-            ids = table.row_stats.raw_id[find(table.row_stats.row, ids)[1]]
         is_own = table.name == name or table.name.endswith(f".{name}")
         key = None if is_own or len(table.feature_names) == 1 else name
-        found[key] = _Stream(ids, sums[(sums.feature == at) & (sums.scored == scored)])
+        found[key] = _Stream(
+            as_given(table, ids), sums[(sums.feature == at) & (sums.scored == scored)]
+        )
     return found
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from recviz._names import clipped
-from recviz.analysis._findings._base import INFO, WARNING, Finding, Subject
+from recviz.analysis._findings._base import INFO, WARNING, Finding, Subject, as_given
 from recviz.analysis._frames import short_feature
-from recviz.count._records import find
 from recviz.count._samplers import distinct
 
 # From these on, each type of float holds only even numbers. A remainder may have come since.
@@ -23,9 +22,7 @@ def lost_bits(subject: Subject) -> Iterator[Finding]:
     table, sample = subject.table, subject.table.feature_sample
     for at, feature in enumerate(table.feature_names if table.traits.id_type != "text" else ()):
         ids = sample.id[slice(*np.searchsorted(sample.feature, [at, at + 1]))][-4096:]
-        if table.traits.is_numbered:
-            ids = table.row_stats.raw_id[find(table.row_stats.row, ids)[1]]
-        ids = distinct(ids)
+        ids = distinct(as_given(table, ids))
         for least, kind in _FLOATS.items():
             large, smaller = ids[ids >= max(least, 1)], ids[(ids >= least // 2) & (ids < least)]
             if len(large) < _LEAST_IDS or (even := float(np.mean(large % 2 == 0))) < _EVEN:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from recviz import _native
 from recviz._errors import warn
 from recviz._names import listing, unknown_table
+from recviz.deploy._layout import has_extra_state
 from recviz.deploy._ranks import ModelRanks
 from recviz.deploy._stream._format import StreamError, TableShape, dtype_name
 from recviz.model import KERNEL_PACKAGES, ModelTables, Place, Table, Unreadable, discover, walk
@@ -242,8 +243,7 @@ def survey(model: nn.Module, skip: Sequence[str], warns: bool = False) -> list[S
         stale += [
             place.name
             for place in walk(model)
-            if type(place.module).get_extra_state is not nn.Module.get_extra_state
-            and not any(_is_in(part, place.name) for part in skip)
+            if has_extra_state(place.module) and not any(_is_in(part, place.name) for part in skip)
         ]
     if warns and stale:
         warn(
