@@ -414,6 +414,7 @@ def test_the_static_picture_has_a_bar_in_each_verdicts_colour(notebook):  # noqa
     )
     notebook.run("worth").raise_error()
     (png,) = (out["data"]["image/png"] for out in notebook.outputs if "image/png" in out["data"])
+    assert [*notebook.outputs[-2]["data"]] == ["image/png"]
     pixels = np.array(Image.open(io.BytesIO(png)))[:-72]  # The legend is below.
     for bars in (bars for bars in worth.plot().data if any(bars.x)):
         assert (pixels == ImageColor.getrgb(bars.marker.color)).all(axis=-1).sum() > 20

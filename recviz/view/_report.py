@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -74,14 +73,9 @@ class Report:
         from recviz.view._bar_picture import bar_picture
         from recviz.view._drawing import WIDTH
 
-        figure = self.plot()
-        # The picture is for where no script runs, as on GitHub.
-        scripted = {"application/vnd.plotly.v1+json": json.loads(figure.to_json())}
-        display(
-            scripted | {"image/png": bar_picture(figure)},
-            raw=True,
-            metadata={"image/png": {"width": WIDTH}},
-        )
+        # With plotly's own output beside it, JupyterLab would show this at twice its size.
+        picture = {"image/png": bar_picture(self.plot())}
+        display(picture, raw=True, metadata={"image/png": {"width": WIDTH}})
         display({"text/html": self._paragraphs(), "text/plain": repr(self)}, raw=True)
 
     def _display_(self) -> Any:
