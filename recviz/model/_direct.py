@@ -245,7 +245,8 @@ class _AtReturn:
         """In case a debugger starts."""
 
     def __del__(self) -> None:
-        self._action()
+        if hasattr(self, "_action"):  # Ctrl-C can come before `__init__`.
+            self._action()
 
 
 def _methods(modules: Iterable[nn.Module]) -> set[CodeType]:

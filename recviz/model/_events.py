@@ -67,7 +67,8 @@ class _GraphWatch:
         self._tell(Backward)
 
     def __del__(self) -> None:
-        self._tell(Freed)
+        if hasattr(self, "_serial"):  # Ctrl-C can come before `__init__`.
+            self._tell(Freed)
 
 
 class ModelEvents:
