@@ -1,7 +1,7 @@
 """The one kind of thread that recviz has, and the futures by which others get its answers.
 
 Neither takes a lock that its caller could be holding, so both are safe in a signal handler, and
-Ctrl-C cannot leave either stuck.
+Ctrl-C cannot leave either stuck. What runs on such a thread must take no such lock either.
 """
 
 from __future__ import annotations
@@ -12,9 +12,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -26,6 +25,21 @@ _PATIENCE = 3.0
 _LOOK_AGAIN = 0.05
 
 _repeaters: weakref.WeakSet[Repeater] = weakref.WeakSet()
+
+if TYPE_CHECKING:
+    from functools import cached_property  # noqa: TID251
+else:
+
+    class cached_property:
+        """Before Python 3.12, functools' has one lock for all instances of a class."""
+
+        def __init__(self, method: Callable[[Any], Any]) -> None:
+            self._method, self.__doc__ = method, method.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self._method.__name__, self._method(instance))
 
 
 class Future(Generic[_Result]):
@@ -76,6 +90,33 @@ class Future(Generic[_Result]):
         return value.result() if isinstance(value, Future) else value  # type: ignore[no-any-return]
 
 
+class _Alarm:
+    """What a Repeater shares with its thread.
+
+    A SimpleQueue will not do: before Python 3.13, a signal can make its timed `get` wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self.has_thread, self._is_stopped, self._after = True, False, 0.0
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self, after: float) -> None:
+        self._after = after
+        with suppress(RuntimeError):
+            self._gate.release()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self.set(0.0)
+
+    def sleep(self, rest: float | None) -> bool:
+        """Until it is time for the job. Returns False if that time will not come again."""
+        while not self._is_stopped and self._gate.acquire(timeout=-1 if rest is None else rest):
+            rest = self._after
+        return not self._is_stopped
+
+
 class Repeater:
     """Calls the method `job`, which returns the seconds to rest, or None to rest until woken.
 
@@ -83,31 +124,28 @@ class Repeater:
     """
 
     def __init__(self, name: str, job: Callable[[], float | None]) -> None:
-        self._calls: SimpleQueue[float | None] = SimpleQueue()
-        self.stopped = False
-        weakref.finalize(self, self._calls.put, None).atexit = False
-        self._alive = [True]
-        arguments = weakref.WeakMethod(job), self._calls, self._alive  # type: ignore[arg-type]
+        self._alarm = _Alarm()
+        weakref.finalize(self, self._alarm.stop).atexit = False
+        arguments = weakref.WeakMethod(job), self._alarm  # type: ignore[arg-type]
         self._thread = threading.Thread(None, _run, f"recviz {name}", arguments, daemon=True)
         try:
             self._thread.start()
             _repeaters.add(self)
         except RuntimeError:  # No thread is to be had. Callers get by without.
-            self._alive.clear()
+            self._alarm.has_thread = False
 
     @property
     def is_alive(self) -> bool:
         # Not `Thread.is_alive`, which takes a lock: Ctrl-C there marks a running thread as ended.
-        return bool(self._alive)
+        return self._alarm.has_thread
 
     def wake(self, after: float = 0.0) -> None:
         """Do the job in `after` seconds, in place of the rest that it asked for."""
-        self._calls.put(after)
+        self._alarm.set(after)
 
     def stop(self) -> None:
         """The job may still be under way, but will not start again."""
-        self.stopped = True
-        self._calls.put(None)
+        self._alarm.stop()
 
     def join(self, seconds: float) -> None:
         with suppress(RuntimeError):  # It never started, or it is this thread.
@@ -119,23 +157,16 @@ def is_repeater() -> bool:
     return threading.current_thread().name.startswith("recviz ")
 
 
-def _run(job: Callable[[], Any], calls: SimpleQueue[float | None], alive: list[bool]) -> None:
+def _run(job: Callable[[], Any], alarm: _Alarm) -> None:
     rest: float | None = None
-    while alive:
-        try:
-            while (rest := calls.get(timeout=rest)) is not None:
-                pass
-            method = None
-        except Empty:
-            method = job()
-        if method is None:
-            return alive.clear()
+    while alarm.sleep(rest) and (method := job()) is not None:
         try:
             rest = method()
         except Exception:
             logging.getLogger("recviz").exception("A job of recviz's failed")
             rest = 1.0
         del method
+    alarm.has_thread = False
 
 
 @atexit.register

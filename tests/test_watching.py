@@ -4,13 +4,14 @@ A seeded script of steps and resets runs twice: in peace, and then with readers 
 in signal handlers, with a log, and with forks and Ctrl-C. Both must give the same Run.
 """
 
-import faulthandler
 import os
 import random
 import signal
 import sys
 import threading
 import time
+import traceback
+import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -20,6 +21,7 @@ import pytest
 import switches
 import torch
 import zoo
+from shell import eventually
 from test_store import files
 from torch import nn
 
@@ -35,13 +37,6 @@ READS = (
     repr,
     lambda tracker: tracker.neighbours("user", 1),
 )
-
-
-@pytest.fixture(autouse=True)
-def a_hang_shows_every_stack():
-    faulthandler.dump_traceback_later(200, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 class Shop(nn.Module):
@@ -82,9 +77,12 @@ def ctrl_c_after(events):
     left = count(events, -1)
 
     def interrupt(frame, event, _):
-        is_ours = frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code.co_name != "__del__"
+        is_ours = frame.f_code.co_filename.startswith(PACKAGE)
         if event in ("call", "c_return") and is_ours and not next(left):
-            raise KeyboardInterrupt
+            # Python would only print what a finalizer raises.
+            codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+            if not any(c.co_name == "__del__" or c.co_filename == weakref.__file__ for c in codes):
+                raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
     try:
@@ -173,7 +171,7 @@ def play(steps, memory, choose=None, log_dir=None):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 6))))
-def test_any_order_of_steps_reads_resets_forks_and_interrupts(seed, tmp_path, monkeypatch):
+def test_any_order_of_steps_reads_resets_forks_and_interrupts(seed, tmp_path, monkeypatch, caplog):
     switches.hurry_log_writer(monkeypatch)
     if seed % 3 == 2:
         switches.without_compiled_loops(monkeypatch)
@@ -182,12 +180,49 @@ def test_any_order_of_steps_reads_resets_forks_and_interrupts(seed, tmp_path, mo
     run, done, counts, weights = play(steps, memory, random.Random(seed), tmp_path / "log")
     runs = {"unwatched": unwatched, "run": run, "logged": recviz.load(tmp_path / "log")}
     first, *others = (files(each, tmp_path / name) | {"time": 0} for name, each in runs.items())
-    assert others == [first, first]
+    assert others == [first, first] and not caplog.records
     assert (run.steps, run.tables()["lookups"][1]) == (done, counts.total())
     assert run.tables()["exact"][1] == (memory == "1GB")
     if memory == "1GB":
         assert zoo.counts_of(run, "item") == counts
         zoo.assert_drift(run, "item", *weights)
+
+
+@pytest.mark.parametrize("read", READS, ids=["snapshot", "metrics", "repr", "neighbours"])
+def test_a_signal_handler_can_take_a_snapshot_inside_every_function_of_a_read(read):
+    model, entered, steps = Shop(), set(), set()
+
+    def handler(frame, event, _):
+        is_new = frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code not in entered
+        if event == "call" and is_new:
+            entered.add(frame.f_code)
+            steps.add(tracker.snapshot().steps)
+
+    with recviz.track(model) as tracker:
+        for _ in range(3):
+            model.step("whole", torch.arange(50))
+        read(tracker)  # It may import something.
+        sys.setprofile(handler)
+        try:
+            read(tracker)
+        finally:
+            sys.setprofile(None)
+    assert steps == {3} and len(entered) > 10
+
+
+def test_a_log_goes_on_after_signals_that_reach_its_thread(tmp_path, monkeypatch):
+    switches.hurry_log_writer(monkeypatch)
+    model, others = Shop(), set(threading.enumerate())
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with recviz.track(model, log_dir=tmp_path):
+        for thread in [*set(threading.enumerate()) - others] * 20:
+            time.sleep(0.01)
+            signal.pthread_kill(thread.ident, signal.SIGUSR1)
+            sum(range(300_000))  # It keeps the GIL until the thread's rest is over.
+        model.step("whole", torch.arange(50))
+        eventually(lambda: any(tmp_path.rglob("*.json")) and recviz.load(tmp_path).steps, 20)
+    signal.signal(signal.SIGUSR1, before)
+    assert recviz.load(tmp_path).steps == 1
 
 
 @pytest.mark.parametrize("copied", [True, False], ids=["copied", "first-lookup"])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
+from recviz._threads import cached_property
 from recviz.count._records import FeatureSample, FeatureWindows, timeline_shift
 from recviz.count._shifts import shifts
 from recviz.count._summary import Shift, Summary, TableSummary

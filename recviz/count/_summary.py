@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral
 from typing import Literal
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from recviz._errors import Note
 from recviz._names import resolve
+from recviz._threads import cached_property
 from recviz.count._records import (
     DriftCurve,
     DriftPoint,

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 from recviz._errors import Note
 from recviz._storage import Place, from_each
+from recviz._threads import cached_property
 from recviz.count._estimates import sampling_notes, unseen_notes, with_estimates
 from recviz.count._schema import Json, from_json
 from recviz.count._summary import FeatureSummary, RankState, Summary, TableSummary, TableTotals

@@ -399,7 +399,7 @@ class LiveRun:
         row = find_row(row, table.name, table.rows, table.labels)
         return capture.jobs.add(lambda _: _nearest(moment, weights, table.row_stats.row, row, k))
 
-    def for_log(self, with_rows: bool, at_step: int) -> Job[LogEntry]:
+    def for_log(self, capture: Capture, with_rows: bool, at_step: int) -> Job[LogEntry]:
         """After so many steps, or once they have paused."""
 
         def entry(summary: Summary, counts: ModelCounts) -> LogEntry:
@@ -408,7 +408,6 @@ class LiveRun:
                 summary, None if every is None else lambda: _running_part(summary, every)
             )
 
-        capture = self.attached()
         return capture.jobs.add(
             lambda is_at_rest: _Moment(capture, is_at_rest).summary(None, entry), at_step=at_step
         )

@@ -141,7 +141,7 @@ class LogWriter:
         at_step = -(-max(steps, self._paced_from[0] + 1) // every) * every
         if self._next is None and capture.version != self._version:
             self._version = None
-            self._next = self._live.for_log(monotonic() >= self._rows_due, at_step)
+            self._next = self._live.for_log(capture, monotonic() >= self._rows_due, at_step)
         if (job := self._next) is not None and job.at_step != at_step:
             job.at_step, job.countdown = at_step, 0
         version = capture.version

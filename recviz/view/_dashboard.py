@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+from recviz._threads import cached_property
 from recviz.view._host import cell_id, cell_number, in_jupyter, in_marimo
 
 if TYPE_CHECKING:
