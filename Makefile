@@ -16,7 +16,8 @@ STAMP := .venv/.setup-$(FBGEMM)
 NOTEBOOKS := $(wildcard notebooks/*.ipynb)
 CELL_TIMEOUT := 300
 OLDEST_TESTS := old_stacks magic gpu device_faults tracker steps direct profile sizing diff compare \
-    health movement prune_plan mounts page grocery
+    health movement prune_plan mounts page grocery baseline causes published_logs sparse_frames \
+    sparse_variable stream_faults
 
 ifeq ($(filter auto cpu cuda,$(FBGEMM)),)
 $(error FBGEMM must be auto, cpu or cuda, not "$(FBGEMM)")
@@ -131,7 +132,7 @@ ifeq ($(CI)$(shell command -v $(CONDA)),)
 	@echo "Skipped the oldest versions, for want of $(CONDA). See docs/install.md."
 else
 	nice $(MAKE) .venv-oldest/.setup
-	nice .venv-oldest/bin/pytest -p no:cacheprovider tests/test_old_stacks.py tests/test_magic.py
+	nice .venv-oldest/bin/pytest -p no:cacheprovider $(patsubst %,tests/test_%.py,old_stacks magic sparse_frames)
 endif
 
 # Widget state would add megabytes that GitHub cannot show; timings would change on every run.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zlib
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from jupyter_client.manager import start_new_kernel
 from torch import nn
 
 import recviz
+from recviz import deploy
 
 FED = (torch.rand(20, 32, generator=torch.Generator().manual_seed(0)) ** 3 * 1000).long()
 
@@ -101,6 +103,34 @@ def test_a_run_is_saved_drawn_and_compared(tmp_path):
     (tmp_path / "ids.csv").write_text("\n".join(["item", *map(str, FED.flatten().tolist())]))
     counts = recviz.profile(tmp_path / "ids.csv", ["item"]).rows("item")["count"]
     assert counts.to_list() == run.rows("item")["count"].to_list()
+
+
+def test_a_model_is_streamed_measured_compressed_and_loaded_on_the_meta_device(tmp_path):
+    model, replica = Scorer(), Scorer()
+    publisher = deploy.Publisher(model, tmp_path / "updates")
+    publisher.publish()  # With no tensor at all.
+    with recviz.track(model) as tracker:
+        train(model, model)
+    publisher.publish()
+    deploy.Subscriber(replica, tmp_path / "updates").poll()
+    wanted = model(FED).detach()
+    assert torch.equal(replica(FED), wanted)
+
+    def loss(model):
+        return (model(FED) - wanted).square().flatten() + 1
+
+    run = tracker.snapshot()
+    assert recviz.ablate(model, run, loss).tables()["verdict"].to_list() == ["needed"]
+    (small := deploy.compress(model, run, loss, size=0.2)).save(tmp_path / "small")
+    with torch.device("meta"):
+        served = deploy.load_compressed(Scorer(), tmp_path / "small")
+    assert torch.equal(served(FED), small.model(FED)) and small.bytes <= 6400
+
+
+def test_export_works_or_says_that_torch_is_too_old():
+    old = torch.__version__ < "2.8"
+    with pytest.raises(RuntimeError, match="too old for export") if old else nullcontext():
+        assert torch.equal(deploy.export(Scorer(), (FED[0],)).module()(FED[1]), Scorer()(FED[1]))
 
 
 def test_a_torch_that_is_too_old_gets_a_sentence():

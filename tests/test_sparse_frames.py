@@ -8,7 +8,8 @@ import torch
 
 from recviz.sparse import to_kjt
 
-pytestmark = pytest.mark.filterwarnings("error")
+# The second is about garbage, which may be an earlier test's.
+pytestmark = pytest.mark.filterwarnings("error", "default::pytest.PytestUnraisableExceptionWarning")
 
 INTEGERS = [pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64]
 

@@ -33,10 +33,10 @@ def digest(text: str, tensors: Mapping[str, Tensor]) -> str:
 
 def pieces(key: str, text: str, tensors: Mapping[str, Tensor]) -> list[bytes | memoryview]:
     """The file, in the tensors' own memory: safetensors would make two copies of them."""
-    metadata = {key: text, "sha256": digest(text, tensors)}
+    header: dict[str, Any] = {"__metadata__": {key: text, "sha256": digest(text, tensors)}}
     hollow = {name: tensor.new_empty(0) for name, tensor in tensors.items()}
-    header, end = json.loads(safetensors.torch.save(hollow, metadata)[8:]), 0
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # For alignment.
+    header |= json.loads(safetensors.torch.save(hollow)[8:])
+    end, names = 0, sorted(tensors, key=lambda name: -tensors[name].element_size())  # To align.
     for name in names:
         start, end = end, end + tensors[name].nbytes
         header[name].update(shape=list(tensors[name].shape), data_offsets=[start, end])
@@ -81,7 +81,7 @@ class ModelFormat:
 
     def read(self, path: Place) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Raises ValueError unless the file is whole, of this kind and of a known version."""
-        with self.refusing(path):
+        with self.refusing(path), torch.device("cpu"):  # The caller's may be the meta device.
             return despite_stale_handles(self._read)(path)
 
     def _read(self, path: Place) -> tuple[dict[str, Any], dict[str, Tensor]]:

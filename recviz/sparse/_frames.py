@@ -85,6 +85,8 @@ def _bags(column: pl.Series) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     # In Arrow, since polars' own operations hang in a DataLoader's forked worker.
     if "128" in str(inner):  # Arrow has no such integers, but reads them as text.
         column = column.cast(pl.List(pl.String) if dtype.is_nested() else pl.String)
+    elif isinstance(dtype, pl.Array):  # polars 1 hands Arrow the wrong part of a sliced one.
+        column = column.cast(pl.List(inner))
     ids, cells = column.to_arrow(), np.arange(len(column))
     if dtype.is_nested():
         sizes = compute.list_value_length(ids).fill_null(0).to_numpy()

@@ -136,7 +136,7 @@ def dedup(
         lengths,
         kept.view(-1).nonzero().view(-1),
         stride=examples,
-        stride_per_key_per_rank=kept.sum(1, keepdim=True).to("cpu", torch.int32),
+        stride_per_key_per_rank=kept.sum(1, keepdim=True).tolist(),
         inverse_indices=(keys, (kept.cumsum(1) - 1).gather(1, first)),
     )
     return keep_stride(variable)

@@ -224,6 +224,13 @@ def export(
     - `dedup` cannot be traced. Call it before the model.
     - `KeyedJaggedTensor.permute` inside `forward` asserts, once exported, that its result has ids.
     """
+    if (
+        "prefer_deferred_runtime_asserts_over_guards"
+        not in signature(torch.export.export).parameters
+    ):
+        raise RuntimeError(
+            f"torch {torch.__version__} is too old for export. Install torch 2.13 and TorchRec 1.8."
+        )
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(args, tuple | list):
