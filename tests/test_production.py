@@ -63,6 +63,7 @@ def without_streams(patch):
     patch.setattr(torch.Tensor, "record_stream", nothing)
     patch.setattr(torch.cpu, "Event", lambda: SimpleNamespace(record=nothing, wait=nothing))
     patch.setattr(torch.cpu.Stream, "wait_event", nothing, raising=False)
+    patch.setattr(torch.cpu.Stream, "device", zoo.CPU, raising=False)
     patch.setattr(runtime_forwards.BaseForward, "__init__", begin_on_cpu)
 
 
