@@ -193,6 +193,7 @@ def test_labels_and_every_column_can_be_read_in_a_narrow_pane(chromium, tmp_path
         page.locator(".rv-finding", has_text="Row 7 (fluid").click()
         page.locator(".rv-row .rv-title", has_text="Row 7: fluid").wait_for()
         assert page.locator(".rv-moved td.rv-words").first.evaluate(is_whole)
+        page.locator(".rv-row").get_by_text("--watch after %recviz, or watch= in track").wait_for()
         page.locator(".rv-overview .rv-chosen").focus()
         for _ in range(8):
             page.keyboard.press("ArrowRight")

@@ -68,9 +68,9 @@ def draw_text(
         ImageDraw.Draw(image),
         (x * SCALE, (y - 2) * SCALE + _fonts(size)[0].getmetrics()[0]),
     )
-    if not _font_for(text := _plain(text)):
-        text = re.sub(r"(\w*[^ -~]\w* ?)+", "[...]", text)
-    draw.text(place, text, colour, _font_for(text, size), anchor=f"{align}s")
+    if not (font := _font_for(text := _plain(text), size)):
+        text, font = re.sub(r"(\w*[^ -~]\w* ?)+", "[...]", text), _fonts(size)[0]
+    draw.text(place, text, colour, font, anchor=f"{align}s")
 
 
 def fill(
