@@ -3,6 +3,7 @@
 import argparse
 import copy
 import http.server
+import io
 import json
 import pickle
 import re
@@ -360,6 +361,25 @@ def test_the_rows_that_moved_most(top):
     new[[9, 20_000], 0] = torch.nan
     rows = recviz.diff(old, new, memory="1KB").rows("embedding", top)["row"].to_list()
     assert rows == (new - old).norm(dim=1).argsort(descending=True, stable=True)[:top].tolist()
+
+
+def test_odd_label_files_in_a_terminal_with_only_ascii(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"item.weight": torch.zeros(1001, 2)}, "may.pt")
+    torch.save({"item.weight": torch.eye(1001, 2) * torch.tensor([0, 3])}, "june.pt")
+
+    def last_line(*lines):
+        (tmp_path / "films.csv").write_text("\n".join(["row,label", *lines]), "utf-8")
+        monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        assert main(["diff", "may.pt", "june.pt", "--rows", "1", "--labels", "item=films.csv"]) == 0
+        out.flush()
+        return out.buffer.getvalue().decode().splitlines()[-1].split()
+
+    assert last_line() == ["1", "3", "nan", "0", "3"]
+    assert last_line("1.0,Łodz", ",no row")[-1] == "\\u0141odz"
+    with pytest.raises(SystemExit):
+        last_line("1.000,a thousand or one")
+    assert "have the key '1.000'" in capsys.readouterr().err
 
 
 def test_the_command_lists_rows_with_labels_from_a_file(pair, tmp_path, capsys, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -134,6 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             launch = Launch(options)
         launch.run()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with _refusals(options), warnings.catch_warnings():
         warnings.simplefilter("ignore", recviz.RecvizWarning)  # They are printed as notes.
         return int(getattr(_commands, options.command)(options))

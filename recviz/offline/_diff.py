@@ -99,8 +99,8 @@ class Changes:
         frame = pl.DataFrame(
             {"row": changed.row, **dict(zip(FIGURES, changed.figures.astype(float), strict=True))}
         )
-        labels = change.labels and pl.Series(change.labels.texts(changed.row), dtype=pl.String)
-        return frame.with_columns(label=pl.lit(labels, dtype=pl.String))
+        texts = change.labels.texts(changed.row) if change.labels else [None] * frame.height
+        return frame.with_columns(label=pl.Series(texts, dtype=pl.String))
 
     def health(self, by_group: bool = False) -> pl.DataFrame:
         """As `Run.health`, over all rows, with the `checkpoint` "before" or "after" for a step.

@@ -123,6 +123,8 @@ def _text(label: Any) -> str | None:
 
 def _number(key: Any) -> Any:
     """JSON turns integer keys into text, and a missing value turns a column into floats."""
+    if isinstance(key, str):  # Not 1.000, which may be a thousand.
+        key = key.strip().removesuffix(".0")
     if isinstance(key, (str, bytes, float)):
         with suppress(ValueError, OverflowError):
             return int(key) if not isinstance(key, float) or key.is_integer() else key
