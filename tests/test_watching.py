@@ -215,12 +215,13 @@ def test_a_log_goes_on_after_signals_that_reach_its_thread(tmp_path, monkeypatch
     model, others = Shop(), set(threading.enumerate())
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
     with recviz.track(model, log_dir=tmp_path):
-        for thread in [*set(threading.enumerate()) - others] * 20:
+        (thread,) = (each for each in set(threading.enumerate()) - others if "log" in each.name)
+        for _ in range(20):
             time.sleep(0.01)
             signal.pthread_kill(thread.ident, signal.SIGUSR1)
             sum(range(300_000))  # It keeps the GIL until the thread's rest is over.
         model.step("whole", torch.arange(50))
-        eventually(lambda: any(tmp_path.rglob("*.json")) and recviz.load(tmp_path).steps, 20)
+        eventually(lambda: any(tmp_path.glob("*/*/run.json")) and recviz.load(tmp_path).steps)
     signal.signal(signal.SIGUSR1, before)
     assert recviz.load(tmp_path).steps == 1
 
