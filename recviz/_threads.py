@@ -42,13 +42,31 @@ else:
             return vars(instance).setdefault(self._method.__name__, self._method(instance))
 
 
+class _Bell:
+    """Wakes one thread, now or when it next waits. Ringing never waits.
+
+    An Event's `set` takes a lock. On Python 3.11, a signal can make a SimpleQueue's timed `get`
+    wait for ever.
+    """
+
+    def __init__(self) -> None:
+        self._silence = threading.Lock()
+        self._silence.acquire()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):
+            self._silence.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        return self._silence.acquire(timeout=-1 if seconds is None else seconds)
+
+
 class Future(Generic[_Result]):
     """A result that is yet to come. The first that is set counts."""
 
     def __init__(self) -> None:
         self._outcome: tuple[Any, Exception | None] | None = None
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._bell = _Bell()
 
     @classmethod
     def of(cls, value: _Result) -> Future[_Result]:
@@ -60,8 +78,7 @@ class Future(Generic[_Result]):
         """The value may be another future, whose result is then this one's."""
         if self._outcome is None:
             self._outcome = value, error
-            with suppress(RuntimeError):
-                self._gate.release()
+            self._bell.ring()
 
     def cancel(self) -> None:
         self.set(error=RuntimeError("Nobody waits for this any more."))
@@ -75,9 +92,8 @@ class Future(Generic[_Result]):
         return True
 
     def wait(self, seconds: float) -> bool:
-        if not self.is_done and self._gate.acquire(timeout=seconds):
-            with suppress(RuntimeError):
-                self._gate.release()
+        if not self.is_done and self._bell.wait(seconds):
+            self._bell.ring()  # For the next thread that waits.
         return self.is_done
 
     def result(self) -> _Result:
@@ -91,20 +107,15 @@ class Future(Generic[_Result]):
 
 
 class _Alarm:
-    """What a Repeater shares with its thread.
-
-    A SimpleQueue will not do: before Python 3.13, a signal can make its timed `get` wait for ever.
-    """
+    """What a Repeater shares with its thread."""
 
     def __init__(self) -> None:
         self.has_thread, self._is_stopped, self._after = True, False, 0.0
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._bell = _Bell()
 
     def set(self, after: float) -> None:
         self._after = after
-        with suppress(RuntimeError):
-            self._gate.release()
+        self._bell.ring()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -112,7 +123,7 @@ class _Alarm:
 
     def sleep(self, rest: float | None) -> bool:
         """Until it is time for the job. Returns False if that time will not come again."""
-        while not self._is_stopped and self._gate.acquire(timeout=-1 if rest is None else rest):
+        while not self._is_stopped and self._bell.wait(rest):
             rest = self._after
         return not self._is_stopped
 

@@ -123,11 +123,11 @@ def _text(label: Any) -> str | None:
 
 def _number(key: Any) -> Any:
     """JSON turns integer keys into text, and a missing value turns a column into floats."""
-    if isinstance(key, str):  # Not 1.000, which may be a thousand.
-        key = key.strip().removesuffix(".0")
-    if isinstance(key, (str, bytes, float)):
-        with suppress(ValueError, OverflowError):
-            return int(key) if not isinstance(key, float) or key.is_integer() else key
+    if isinstance(key, float):
+        return int(key) if key.is_integer() else key
+    if isinstance(key, (str, bytes)):
+        with suppress(ValueError):  # As for 1.000, which may be a thousand.
+            return int(key.strip().removesuffix(".0") if isinstance(key, str) else key)
     return key
 
 

@@ -64,13 +64,10 @@ def draw_text(
     size: float = 1,
 ) -> None:
     """`align` is "l", "m" or "r"."""
-    draw, place = (
-        ImageDraw.Draw(image),
-        (x * SCALE, (y - 2) * SCALE + _fonts(size)[0].getmetrics()[0]),
-    )
+    place = x * SCALE, (y - 2) * SCALE + _fonts(size)[0].getmetrics()[0]
     if not (font := _font_for(text := _plain(text), size)):
         text, font = re.sub(r"(\w*[^ -~]\w* ?)+", "[...]", text), _fonts(size)[0]
-    draw.text(place, text, colour, font, anchor=f"{align}s")
+    ImageDraw.Draw(image).text(place, text, colour, font, anchor=f"{align}s")
 
 
 def fill(
