@@ -8,8 +8,7 @@ import torch
 
 from recviz.sparse import to_kjt
 
-# The second is about garbage, which may be an earlier test's.
-pytestmark = pytest.mark.filterwarnings("error", "default::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings("error")
 
 INTEGERS = [pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32, pl.UInt64]
 

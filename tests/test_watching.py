@@ -10,8 +10,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
-import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -77,12 +75,9 @@ def ctrl_c_after(events):
     left = count(events, -1)
 
     def interrupt(frame, event, _):
-        is_ours = frame.f_code.co_filename.startswith(PACKAGE)
+        is_ours = frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code.co_name != "__del__"
         if event in ("call", "c_return") and is_ours and not next(left):
-            # Python would only print what a finalizer raises.
-            codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
-            if not any(c.co_name == "__del__" or c.co_filename == weakref.__file__ for c in codes):
-                raise KeyboardInterrupt
+            raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
     try:
